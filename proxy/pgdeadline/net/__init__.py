@@ -1,0 +1,1 @@
+"""Sockets and timers: runs the sessions on asyncio."""

@@ -1,0 +1,41 @@
+"""What a running proxy needs to know, already checked. Durations are seconds; `inf` is off."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """A host and port. A host that starts with `/` is a Unix socket folder, as in libpq."""
+
+    host: str
+    port: int
+
+    @property
+    def socket_path(self) -> str | None:
+        return f"{self.host}/.s.PGSQL.{self.port}" if self.host.startswith("/") else None
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return self.socket_path or f"{host}:{self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Upstream:
+    address: Address
+    sslmode: str = "prefer"
+    sslrootcert: str | None = None
+    sslcert: str | None = None
+    sslkey: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    upstream: Upstream
+    listen: Address = Address("127.0.0.1", 6433)
+    metrics: Address | None = Address("127.0.0.1", 9433)
+    connect_timeout: float = 5.0
+    login_timeout: float = 30.0
+    cancel_grace: float = 0.05
+    give_up_after: float = 1.0
+    goodbye_grace: float = 0.25
+    allow_passwordless: bool = False

@@ -1,0 +1,1 @@
+"""Tenants, their rules, and the arithmetic of budgets."""

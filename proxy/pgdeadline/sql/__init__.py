@@ -1,0 +1,1 @@
+"""What the proxy reads from SQL text: its tags and what kind of statement it is."""

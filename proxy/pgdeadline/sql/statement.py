@@ -1,0 +1,77 @@
+"""What the proxy knows about the text of one Query or Parse message."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Command(Enum):
+    """One `;`-separated command, as far as transaction control cares."""
+
+    BEGIN = auto()  # also START TRANSACTION
+    COMMIT = auto()  # also END and PREPARE TRANSACTION, but not COMMIT PREPARED
+    ROLLBACK = auto()  # also ABORT, but not ROLLBACK PREPARED
+    SAVEPOINT = auto()
+    RELEASE = auto()
+    ROLLBACK_TO = auto()
+    OTHER = auto()
+
+
+class Kind(Enum):
+    """Which budgets apply. A text of several commands takes the last kind listed that it holds."""
+
+    REPLICATION = auto()  # never timed
+    CLEANUP = auto()  # always goes through
+    UTILITY = auto()  # BEGIN, SAVEPOINT, SHOW, LISTEN, DDL, maintenance: `default` spares it
+    DATA = auto()
+
+
+class SetLocal(Enum):
+    """Where a SET LOCAL ahead of the statement leaves its result as it is."""
+
+    NEVER = auto()
+    IN_BLOCK = auto()  # LOCK, DECLARE, CALL, DO: they act otherwise in an implicit block
+    ANYWHERE = auto()
+
+
+@dataclass(slots=True)
+class Tags:
+    deadline: float | None = None  # Unix time in seconds
+    timeout: float | None = None  # seconds; zero or less has expired
+    lock_timeout: float | None = None
+    transaction_timeout: float | None = None  # a `timeout` that sits on BEGIN
+    transaction_lock_timeout: float | None = None  # a `lock_timeout` that sits on BEGIN
+    route: str | None = None  # the `route` tag, else `controller#action`
+    tenant: str | None = None
+    request_id: str | None = None
+    traceparent: str | None = None
+    problem: str | None = None  # why a value was dropped, worded for the client's WARNING
+
+
+@dataclass(slots=True)
+class Statement:
+    """Shared between sessions and never changed. It holds none of the text."""
+
+    kind: Kind
+    set_local: SetLocal
+    tags: Tags | None = None
+    # The first 16 commands; empty commands are left out.
+    commands: tuple[Command, ...] = (Command.OTHER,)
+    # Whether a transaction block is open after it succeeds; None if that does not change.
+    in_block_after: bool | None = None
+    # It holds a COMMIT or ROLLBACK, with AND CHAIN or without.
+    ends_transaction: bool = False
+    # It holds a COMMIT or COMMIT PREPARED.
+    commits: bool = False
+    # An error can leave work committed: CALL, DO, CONCURRENTLY, a COMMIT among other commands.
+    commits_midway: bool = False
+    # Its first act is to take a snapshot, so one taken just ahead of it changes nothing.
+    takes_snapshot: bool = True
+    copy_in: bool = False  # it holds a COPY FROM STDIN
+    # It sets or resets client_encoding or standard_conforming_strings.
+    changes_dialect: bool = False
+    # True if it sets statement_timeout to 0, False if to anything else or it resets it.
+    disables_timeout: bool | None = None
+    # Names of SQL-level prepared statements, folded and cut as Postgres does.
+    prepares: tuple[bytes, ...] = ()
+    executes: tuple[bytes, ...] = ()
+    deallocates: tuple[bytes, ...] = ()  # b"" stands for DEALLOCATE ALL and DISCARD ALL

@@ -1,0 +1,1 @@
+"""The Postgres wire protocol: messages, framing and errors."""
