@@ -26,6 +26,7 @@ class Upstream:
     sslrootcert: str | None = None
     sslcert: str | None = None
     sslkey: str | None = None
+    sslcrl: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,94 @@
+"""`pgdeadline run`: a command with a private proxy in front of its database."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Final
+
+import uvloop
+
+from pgdeadline.cli.errors import CommandError
+from pgdeadline.cli.serve import raise_file_limit, running
+from pgdeadline.cli.settings import Settings
+from pgdeadline.cli.url import DatabaseUrl
+from pgdeadline.net.config import Address, Config
+
+_KEYBOARD: Final = {signal.SIGINT, signal.SIGQUIT}
+_PASSED_ON: Final = _KEYBOARD | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_AWAITED: Final = _PASSED_ON | {signal.SIGCHLD}
+
+
+def run(settings: Settings, command: Sequence[str]) -> int:
+    # Blocked before any thread starts, so that they all wait for `_supervise`.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    config = settings.config
+    with contextlib.ExitStack() as stack:
+        if "metrics" not in settings.chosen:
+            config = replace(config, metrics=None)
+        if "listen" not in settings.chosen:
+            listen = Address("127.0.0.1", 0)
+            if config.upstream.address.socket_path:
+                # Only this user can enter the folder, so a `peer` login stays this user's.
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pgdeadline-"))
+                listen = Address(folder, config.upstream.address.port)
+            config = replace(config, listen=listen)
+        return uvloop.run(_run(config, _app_url(settings.url), command, mask))
+
+
+def _app_url(upstream: DatabaseUrl) -> DatabaseUrl:
+    """An upstream that names only a server leaves the app the login that it had."""
+    if not upstream.login and not upstream.path.strip("/"):
+        with contextlib.suppress(ValueError):
+            return DatabaseUrl.parse(os.environ.get("DATABASE_URL", ""))
+    return upstream
+
+
+async def _run(
+    config: Config, url: DatabaseUrl, command: Sequence[str], mask: Iterable[int]
+) -> int:
+    async with running(config, logging.DEBUG) as address:
+        environ = {**os.environ, "DATABASE_URL": str(url.through(address, os.environ))}
+        environ.pop("PGHOSTADDR", None)  # it would take libpq past the proxy
+        child = _spawn(command, environ, mask)
+        raise_file_limit()  # only now, so that the command keeps the limit it was given
+        return await asyncio.to_thread(_supervise, child)
+
+
+def _spawn(command: Sequence[str], environ: Mapping[str, str], mask: Iterable[int]) -> int:
+    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+    try:
+        return os.posix_spawnp(
+            command[0], list(command), environ, setsigmask=mask, setsigdef=ignored_by_python
+        )
+    except OSError as error:
+        raise CommandError(
+            f"cannot run {command[0]} ({error.strerror}): give a program after --",
+            status=127 if isinstance(error, FileNotFoundError) else 126,
+        ) from None
+
+
+def _supervise(child: int) -> int:
+    """Pass signals on until the child ends, and return its status as a shell would."""
+    while True:
+        number, from_terminal = _next_signal()
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+        # The terminal sends Ctrl-C to the child too, and many take a second one as "quit now".
+        if number in _PASSED_ON and not (from_terminal and number in _KEYBOARD):
+            os.kill(child, number)
+
+
+def _next_signal() -> tuple[int, bool]:
+    if sys.platform == "darwin":  # which cannot tell who sent it
+        return signal.sigwait(_AWAITED), False
+    info = signal.sigwaitinfo(_AWAITED)
+    return info.si_signo, info.si_code > 0

@@ -1,0 +1,222 @@
+"""The table of settings, and how flags, the environment and a TOML file fill it.
+
+A new setting is a row in SETTINGS and a field of the same name in Config.
+"""
+
+import dataclasses
+import ipaddress
+import os
+import socket
+import sys
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from pgdeadline.cli import values
+from pgdeadline.cli.errors import CommandError, closest
+from pgdeadline.cli.url import DatabaseUrl
+from pgdeadline.net.config import Address, Config
+from pgdeadline.net.upstream import Connector
+from pgdeadline.observe import logs
+
+_PREFIX: Final = "PGDEADLINE_"
+MAX_FILE_BYTES: Final = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    name: str
+    metavar: str | None  # None for a switch
+    read: Callable[..., object]
+    default: str | None  # as a user would type it; None if `meaning` explains it
+    meaning: str
+    takes_folder: bool = False  # `read` also gets the folder that paths are relative to
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return _PREFIX + self.name.upper()
+
+
+# fmt: off
+SETTINGS: Final = (
+    Setting("upstream", "URL", DatabaseUrl.parse, None,
+            "the Postgres server, as a libpq URL (default: $DATABASE_URL)"),
+    Setting("listen", "ADDRESS", values.listen_address, "127.0.0.1:6433",
+            "HOST:PORT or a Unix socket folder for clients", takes_folder=True),
+    Setting("metrics", "ADDRESS", values.metrics_address, "127.0.0.1:9433",
+            "HOST:PORT for /metrics, /healthz and /readyz, or off"),
+    Setting("connect_timeout", "DURATION", values.limit, "5s",
+            "time to reach the upstream, TLS included"),
+    Setting("login_timeout", "DURATION", values.limit, "30s",
+            "time from accepting a client to the end of its login"),
+    Setting("cancel_grace", "DURATION", values.grace, "50ms",
+            "time that the server's own timer gets before the proxy cancels"),
+    Setting("give_up_after", "DURATION", values.limit, "1s",
+            "time from the first cancel until the proxy drops the connection"),
+    Setting("goodbye_grace", "DURATION", values.grace, "250ms",
+            "time that work sent ahead of an orderly disconnect may run on"),
+    Setting("allow_passwordless", None, values.boolean, "false",
+            "admit any client for which Postgres asks no credential"),
+    Setting("log_format", "FORMAT", values.one_of(logs.FORMATS), None,
+            "text or json, to standard error (default: text on a terminal, else json)"),
+    Setting("log_level", "LEVEL", values.one_of(logs.LEVELS), "info",
+            "debug, info, warning or error"),
+)
+# fmt: on
+_NAMES: Final = tuple(setting.name for setting in SETTINGS)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    config: Config
+    url: DatabaseUrl
+    log_format: str
+    log_level: str
+    chosen: frozenset[str]  # the names that were not left at their defaults
+
+
+@dataclass(frozen=True, slots=True)
+class _Given:
+    text: str
+    source: str  # how an error names it
+    folder: Path = Path()
+
+
+def load_settings(
+    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
+) -> Settings:
+    """Raises CommandError for the first setting that is wrong."""
+    given = {}
+    if environ.get("DATABASE_URL"):
+        given["upstream"] = _Given(environ["DATABASE_URL"], "upstream (from DATABASE_URL)")
+    if file is not None:
+        given |= _from_file(Path(file))
+    given |= _from_environment(environ)
+    for setting in SETTINGS:
+        if flags.get(setting.name) is not None:
+            source = f"{setting.name} (from {setting.flag})"
+            given[setting.name] = _Given(str(flags[setting.name]), source)
+    if "upstream" not in given:
+        raise CommandError(
+            "upstream is not set: give --upstream postgresql://HOST:PORT, or set DATABASE_URL"
+        )
+
+    found: dict[str, Any] = {each.name: _read(each, given.get(each.name)) for each in SETTINGS}
+    url = found["upstream"]
+    try:
+        found["upstream"] = url.upstream(environ, given["upstream"].folder)
+        Connector(found["upstream"])  # proves that the TLS files can be used
+    except ValueError as error:
+        raise CommandError(f"{given['upstream'].source}: {error}") from None
+    return Settings(
+        Config(**{field.name: found[field.name] for field in dataclasses.fields(Config)}),
+        url,
+        found["log_format"] or ("text" if sys.stderr.isatty() else "json"),
+        found["log_level"],
+        frozenset(given),
+    )
+
+
+def _read(setting: Setting, given: _Given | None) -> object:
+    if given is None:
+        if setting.default is None:
+            return None
+        given = _Given(setting.default, setting.name)
+    text = given.text.strip()
+    try:
+        return setting.read(text, given.folder) if setting.takes_folder else setting.read(text)
+    except ValueError as error:
+        raise CommandError(f"{given.source}: {error}") from None
+
+
+def _from_environment(environ: Mapping[str, str]) -> dict[str, _Given]:
+    given = {}
+    for variable, text in environ.items():
+        if not variable.startswith(_PREFIX) or not text.strip():
+            continue
+        name = variable.removeprefix(_PREFIX).lower()
+        if name in _NAMES:
+            given[name] = _Given(text, f"{name} (from {variable})")
+        # Only near misses: Kubernetes sets PGDEADLINE_PORT and more for a Service of this name.
+        elif meant := closest(name, _NAMES, cutoff=0.85):
+            raise CommandError(
+                f"unknown setting {variable}: did you mean {_PREFIX}{meant.upper()}?"
+            )
+    return given
+
+
+def _from_file(path: Path) -> dict[str, _Given]:
+    given = {}
+    for key, value in _read_toml(path).items():
+        name = key.lower().replace("-", "_")
+        if isinstance(value, dict) and name not in _NAMES:
+            raise CommandError(f"{path}: unknown table [{key}]: put settings at the top level")
+        if name not in _NAMES:
+            meant = closest(name, _NAMES)
+            fix = f"did you mean {meant}?" if meant else f"use one of {', '.join(_NAMES)}"
+            raise CommandError(f'{path}: unknown setting "{key}": {fix}')
+        if name in given:
+            raise CommandError(f"{path}: {name} is set twice: keep one")
+        if isinstance(value, dict | list):
+            raise CommandError(f'{name} (in {path}): takes one value: write {name} = "..."')
+        given[name] = _Given(str(value), f"{name} (in {path})", path.absolute().parent)
+    return given
+
+
+def _read_toml(path: Path) -> dict[str, object]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise CommandError(f"--config {path}: larger than 1 MB: give a TOML file of settings")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise CommandError(f"--config {path}: {error.strerror}: give a TOML file") from None
+    except UnicodeDecodeError:
+        raise CommandError(f"{path}: not UTF-8: save it with that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise CommandError(
+            f'{path}: not valid TOML: {error}: write each setting once, as name = "value"'
+        ) from None
+
+
+def refuse_loop(config: Config) -> None:
+    """A proxy that is its own upstream would dial itself until it ran out of sockets."""
+    if _reaches(config.upstream.address, config.listen):
+        raise CommandError(
+            f"upstream {config.upstream.address} is the proxy's own listen address: "
+            "point --upstream at Postgres itself, or choose another --listen"
+        )
+
+
+def _reaches(upstream: Address, listen: Address) -> bool:
+    if upstream.port != listen.port:
+        return False
+    if upstream.socket_path or listen.socket_path:
+        return os.path.realpath(str(upstream)) == os.path.realpath(str(listen))
+    targets, bound = _resolve(upstream.host), _resolve(listen.host)
+    if any(ipaddress.ip_address(host).is_unspecified for host in bound | targets):
+        return any(map(_is_local, targets))
+    return upstream.host == listen.host or bool(targets & bound)
+
+
+def _resolve(host: str) -> set[str]:
+    try:
+        return {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):
+        return set()  # the name may appear later; each connection resolves it afresh
+
+
+def _is_local(host: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True

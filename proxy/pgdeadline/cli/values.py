@@ -1,0 +1,75 @@
+"""Readers for the values of settings. Each raises ValueError with the fix."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Final
+
+from pgdeadline.durations import parse_duration
+from pgdeadline.net.config import Address
+
+LISTEN_PORT: Final = 6433
+
+_HOST_PORT: Final = re.compile(
+    r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(?P<port>[0-9]{1,5})"
+)
+_SOCKET_FILE: Final = re.compile(r"\.s\.PGSQL\.([0-9]{1,5})")
+_BOOLEANS: Final = {
+    **dict.fromkeys(("true", "on", "yes", "1"), True),
+    **dict.fromkeys(("false", "off", "no", "0"), False),
+}
+
+
+def grace(text: str) -> float:
+    """A duration that may be zero."""
+    if text.lower() == "off":
+        return math.inf
+    seconds = parse_duration(text)
+    if seconds < 0:
+        raise ValueError(f'"{text}" is negative: write a duration such as 5s, or "off"')
+    return seconds
+
+
+def limit(text: str) -> float:
+    """A duration above zero. Postgres reads zero as no limit, so zero would be a trap."""
+    seconds = grace(text)
+    if seconds == 0:
+        raise ValueError(f'"{text}" leaves no time at all: write "off" for no limit')
+    return seconds
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f'cannot read "{text}": write true or false')
+    return _BOOLEANS[text.lower()]
+
+
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f'cannot read "{text}": write one of {", ".join(choices)}')
+        return text.lower()
+
+    return read
+
+
+def listen_address(text: str, folder: Path) -> Address:
+    if "/" not in text or "://" in text:
+        return _host_port(text, "127.0.0.1:6433, or a socket folder such as /tmp")
+    path = Path(os.path.abspath(folder / os.path.expanduser(text)))
+    if socket_file := _SOCKET_FILE.fullmatch(path.name):
+        return Address(str(path.parent), int(socket_file[1]))
+    return Address(str(path), LISTEN_PORT)
+
+
+def metrics_address(text: str) -> Address | None:
+    return None if text.lower() == "off" else _host_port(text, '127.0.0.1:9433, or "off"')
+
+
+def _host_port(text: str, example: str) -> Address:
+    match = _HOST_PORT.fullmatch(text)
+    if not match or int(match["port"]) > 65535:
+        raise ValueError(f'cannot read "{text}": write HOST:PORT, as in {example}')
+    return Address(match["ipv6"] or match["host"], int(match["port"]))

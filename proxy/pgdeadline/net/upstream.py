@@ -1,0 +1,302 @@
+"""Reaching Postgres: name resolution, SSLRequest and TLS, by the rules of libpq's `sslmode`."""
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Final, NoReturn
+
+from pgdeadline.net.config import Address, Upstream
+
+SSLMODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+
+_SSL_REQUEST: Final = struct.pack("!ii", 8, 80877103)
+# An address that drops packets must not use up the time of those after it.
+_NEXT_ADDRESS_AFTER: Final = 2.0
+# A peer that vanished without a packet is noticed after a minute, not the kernel's two hours.
+_KEEPALIVE: Final = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+ProtocolFactory = Callable[[], asyncio.BaseProtocol]
+
+
+class UpstreamError(Exception):
+    """Postgres could not be reached. The message is worded for the client."""
+
+
+class _HandshakeError(UpstreamError):
+    """The server offered TLS, but the handshake failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a connection really went: a numeric address or a socket folder."""
+
+    address: Address
+    tls: bool
+    fallback: bool = False
+
+    @property
+    def loopback(self) -> bool:
+        """Loopback TCP; a Unix socket does not count."""
+        if self.address.socket_path:
+            return False
+        ip = ipaddress.ip_address(self.address.host)
+        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def tune_socket(sock: socket.socket) -> None:
+    """Switch on TCP_NODELAY and keepalive. Also takes a transport's socket, Unix ones included."""
+    if sock.family not in (socket.AF_INET, socket.AF_INET6):
+        return
+    # A peer that has already reset the connection shows at the first read.
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Connector:
+    """Dials one upstream. Raises ValueError if its TLS files cannot be used."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream = with_default_files(upstream)
+        self._context = _tls_context(upstream) if _may_use_tls(upstream) else None
+
+    async def connect(
+        self, protocol_factory: ProtocolFactory, *, fallback: bool = False
+    ) -> tuple[asyncio.Transport, Route]:
+        """Open a connection that is ready for a startup packet.
+
+        With `fallback`, `allow` asks for TLS and `prefer` does not. The factory is called once,
+        when the transport is finished, and not at all on failure.
+        """
+        mode = self.upstream.sslmode
+        ask = self._context is not None and mode != ("prefer" if fallback else "allow")
+        optional = mode in ("allow", "prefer")
+        addresses = await self._resolve()
+        causes = []
+        for address in addresses:
+            patience = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
+            try:
+                try:
+                    transport, tls = await self._open(
+                        address, protocol_factory, ask, optional, patience
+                    )
+                except _HandshakeError:
+                    if not optional:
+                        raise
+                    transport, tls = await self._open(
+                        address, protocol_factory, False, optional, patience
+                    )
+            except UpstreamError as error:
+                causes.append(str(error))
+            else:
+                return transport, Route(address, tls, fallback)
+        raise self._unreachable("; ".join(dict.fromkeys(causes)))
+
+    def can_fall_back(self, route: Route) -> bool:
+        """Whether a login that was refused on `route` may be tried again with `fallback`."""
+        if self._context is None or route.fallback:
+            return False
+        return self.upstream.sslmode == ("prefer" if route.tls else "allow")
+
+    async def reconnect(self, route: Route, protocol_factory: ProtocolFactory) -> asyncio.Transport:
+        """Dial the very server that `route` reached, as a CancelRequest must."""
+        try:
+            transport, _ = await self._open(route.address, protocol_factory, route.tls, False, None)
+        except UpstreamError as error:
+            raise self._unreachable(str(error)) from None
+        return transport
+
+    def _unreachable(self, cause: str) -> UpstreamError:
+        return UpstreamError(f"could not connect to Postgres at {self.upstream.address}: {cause}")
+
+    async def _resolve(self) -> list[Address]:
+        address = self.upstream.address
+        if address.socket_path:
+            return [address]
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                address.host, address.port, type=socket.SOCK_STREAM
+            )
+        except (OSError, UnicodeError) as error:
+            raise self._unreachable(f"could not resolve the name ({_cause(error)})") from None
+        hosts = dict.fromkeys(str(entry[4][0]) for entry in found)
+        return [Address(host, address.port) for host in hosts]
+
+    async def _open(
+        self,
+        address: Address,
+        protocol_factory: ProtocolFactory,
+        ask_for_tls: bool,
+        tls_optional: bool,
+        patience: float | None,
+    ) -> tuple[asyncio.Transport, bool]:
+        loop = asyncio.get_running_loop()
+        path = address.socket_path
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            with contextlib.ExitStack() as on_failure:
+                sock = on_failure.enter_context(socket.socket(socket.AF_UNIX if path else family))
+                sock.setblocking(False)
+                tune_socket(sock)
+                async with asyncio.timeout(patience):
+                    await loop.sock_connect(sock, path or (address.host, address.port))
+                tls = ask_for_tls and await _request_tls(sock)
+                if tls:
+                    transport = await self._handshake(sock, protocol_factory)
+                elif ask_for_tls and not tls_optional:
+                    raise UpstreamError(
+                        f"the server does not support TLS (sslmode={self.upstream.sslmode})"
+                    )
+                elif path:
+                    transport, _ = await loop.create_unix_connection(protocol_factory, sock=sock)
+                else:
+                    transport, _ = await loop.create_connection(protocol_factory, sock=sock)
+                on_failure.pop_all()
+        except OSError as error:
+            raise UpstreamError(_cause(error)) from None
+        return transport, tls
+
+    async def _handshake(
+        self, sock: socket.socket, protocol_factory: ProtocolFactory
+    ) -> asyncio.Transport:
+        try:
+            # The ssl module sends no SNI for a numeric host, and checks it against IP names.
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                lambda: _Handover(protocol_factory),
+                sock=sock,
+                ssl=self._context,
+                server_hostname=self.upstream.address.host,
+            )
+        except OSError as error:
+            raise _HandshakeError(f"TLS handshake failed: {_cause(error)}") from None
+        return transport
+
+
+class _Handover(asyncio.Protocol):
+    """Stands in during the handshake, whose failure calls `connection_lost` out of the blue."""
+
+    def __init__(self, protocol_factory: ProtocolFactory) -> None:
+        self._protocol_factory = protocol_factory
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        protocol = self._protocol_factory()
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+
+
+async def _request_tls(sock: socket.socket) -> bool:
+    loop = asyncio.get_running_loop()
+    await loop.sock_sendall(sock, _SSL_REQUEST)
+    # Bytes that come later than this read go to the handshake, which fails on them.
+    answer = await loop.sock_recv(sock, 2)
+    if answer in (b"S", b"N"):
+        return answer == b"S"
+    if not answer:
+        raise UpstreamError("the server closed the connection")
+    if answer.startswith(b"S"):
+        raise UpstreamError("received unencrypted data after the answer to SSLRequest")
+    # The text of an error is not shown: nothing has proved yet who sent it.
+    if answer.startswith(b"E"):
+        raise UpstreamError("the server answered SSLRequest with an error")
+    raise UpstreamError("the answer to SSLRequest is not that of a Postgres server")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"certificate not accepted: {error.verify_message}"
+    if isinstance(error, ssl.SSLError):
+        return (error.reason or "not in PEM format").lower().replace("_", " ")
+    if isinstance(error, socket.gaierror):
+        return str(error.strerror)
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error) or ("timed out" if isinstance(error, TimeoutError) else "connection closed")
+
+
+def _may_use_tls(upstream: Upstream) -> bool:
+    return upstream.sslmode != "disable" and not upstream.address.socket_path
+
+
+def with_default_files(upstream: Upstream) -> Upstream:
+    """Fill in the files of ~/.postgresql that libpq would use."""
+    if not _may_use_tls(upstream):
+        return upstream
+
+    def default(name: str) -> str | None:
+        path = os.path.expanduser(f"~/.postgresql/{name}")
+        return path if os.path.exists(path) else None
+
+    sslcert = upstream.sslcert or default("postgresql.crt")
+    return replace(
+        upstream,
+        sslrootcert=upstream.sslrootcert or default("root.crt"),
+        sslcrl=upstream.sslcrl or default("root.crl"),
+        sslcert=sslcert,
+        sslkey=upstream.sslkey or (default("postgresql.key") if sslcert else None),
+    )
+
+
+def _tls_context(upstream: Upstream) -> ssl.SSLContext:
+    mode, root = upstream.sslmode, upstream.sslrootcert
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["postgresql"])
+    context.check_hostname = mode == "verify-full"
+    if root == "system":
+        if mode != "verify-full":
+            # Anyone can get a certificate from a public authority, for a name of their own.
+            raise ValueError(f"sslrootcert=system needs sslmode=verify-full, not {mode}")
+        context.load_default_certs()
+    elif root:
+        _load("sslrootcert", root, context.load_verify_locations)
+        if upstream.sslcrl:
+            _load("sslcrl", upstream.sslcrl, context.load_verify_locations)
+            context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
+    elif mode.startswith("verify-"):
+        raise ValueError(
+            f"sslmode={mode} needs a root certificate: add sslrootcert=FILE, "
+            "or sslrootcert=system with sslmode=verify-full"
+        )
+    else:
+        context.verify_mode = ssl.CERT_NONE
+    if upstream.sslcert:
+        _load_client_certificate(context, upstream.sslcert, upstream.sslkey)
+    return context
+
+
+def _load_client_certificate(context: ssl.SSLContext, cert: str, key: str | None) -> None:
+    def no_prompt() -> NoReturn:
+        raise ValueError(f"sslkey {key or cert} is encrypted: give a key without a passphrase")
+
+    _load("sslcert", cert, os.stat)
+    if key:
+        _load("sslkey", key, os.stat)
+    try:
+        context.load_cert_chain(cert, key, password=no_prompt)
+    except OSError as error:
+        if key is None and isinstance(error, ssl.SSLError):
+            raise ValueError(
+                f"sslcert {cert} has no key: add sslkey=FILE, "
+                "or call it sslrootcert if it is the certificate of the server's authority"
+            ) from None
+        raise ValueError(
+            f"cannot use sslcert {cert} with sslkey {key or cert} ({_cause(error)}): "
+            "give a readable PEM certificate and its key"
+        ) from None
+
+
+def _load(name: str, path: str, load: Callable[[str], object]) -> None:
+    try:
+        load(path)
+    except OSError as error:
+        raise ValueError(
+            f"cannot use {name} {path} ({_cause(error)}): give the path of a PEM file"
+        ) from None

@@ -1,0 +1,94 @@
+"""The HTTP endpoint for /metrics, /healthz and /readyz: one request on each connection."""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Final
+
+from prometheus_client import CollectorRegistry, generate_latest
+
+MAX_REQUEST_BYTES: Final = 16 * 1024
+MAX_CONNECTIONS: Final = 64
+REQUEST_TIMEOUT: Final = 10.0
+
+_PLAIN: Final = "text/plain; charset=utf-8"
+_METRICS: Final = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Endpoint:
+    def __init__(self, registry: CollectorRegistry, ready: Callable[[], bool]) -> None:
+        self._registry = registry
+        self._ready = ready
+        self._server: asyncio.Server | None = None
+        self._requests: set[asyncio.Task[None]] = set()
+        self._rendering = asyncio.Lock()
+
+    async def start(self, host: str, port: int) -> int:
+        """Listen, and return the port. Raises OSError."""
+        self._server = await asyncio.start_server(self._accept, host, port, limit=MAX_REQUEST_BYTES)
+        return int(self._server.sockets[0].getsockname()[1])
+
+    async def stop(self) -> None:
+        if self._server:
+            self._server.close()
+        for request in self._requests:
+            request.cancel()
+        await asyncio.gather(*self._requests, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._requests) >= MAX_CONNECTIONS:
+            writer.write(_response(HTTPStatus.SERVICE_UNAVAILABLE))
+            writer.close()
+            return
+        request = asyncio.create_task(self._serve(reader, writer))
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+        request.add_done_callback(lambda _: writer.transport.abort())
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            async with asyncio.timeout(REQUEST_TIMEOUT):
+                try:
+                    response = await self._answer(await reader.readuntil(b"\r\n\r\n"))
+                except asyncio.LimitOverrunError:
+                    response = _response(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+                if not writer.is_closing():
+                    writer.write(response)
+                    writer.close()
+                    await writer.wait_closed()
+        except (OSError, asyncio.IncompleteReadError):
+            return  # the caller left or stalled; there is nobody to tell
+
+    async def _answer(self, request: bytes) -> bytes:
+        match request.partition(b"\r\n")[0].split():
+            case [b"GET", target, _]:
+                return await self._get(target)
+            case [b"HEAD", target, _]:
+                return b"".join((await self._get(target)).partition(b"\r\n\r\n")[:2])
+            case [_, _, _]:
+                return _response(HTTPStatus.METHOD_NOT_ALLOWED)
+            case _:
+                return _response(HTTPStatus.BAD_REQUEST)
+
+    async def _get(self, target: bytes) -> bytes:
+        match target.partition(b"?")[0]:
+            case b"/metrics":
+                # Thousands of series take long enough to make a deadline late, hence the thread.
+                async with self._rendering:
+                    body = await asyncio.to_thread(generate_latest, self._registry)
+                return _response(HTTPStatus.OK, body, _METRICS)
+            case b"/healthz":
+                return _response(HTTPStatus.OK)
+            case b"/readyz":
+                return _response(HTTPStatus.OK if self._ready() else HTTPStatus.SERVICE_UNAVAILABLE)
+            case _:
+                return _response(HTTPStatus.NOT_FOUND, b"Try /metrics, /healthz or /readyz\n")
+
+
+def _response(status: HTTPStatus, body: bytes = b"", content_type: str = _PLAIN) -> bytes:
+    body = body or f"{status.phrase}\n".encode()
+    head = (
+        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {content_type}\r\n"
+        f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + body
