@@ -71,6 +71,9 @@ class Statement:
     changes_dialect: bool = False
     # True if it sets statement_timeout to 0, False if to anything else or it resets it.
     disables_timeout: bool | None = None
+    # The same for SET LOCAL and set_config(.., true). It comes after `disables_timeout`, which
+    # overrides any earlier local value.
+    disables_timeout_locally: bool | None = None
     # Names of SQL-level prepared statements, folded and cut as Postgres does.
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()

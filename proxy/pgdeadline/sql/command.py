@@ -1,0 +1,140 @@
+"""Follows the tokens of one command: finds its end, and keeps the little that classifies it."""
+
+from typing import Final
+
+MAX_HEAD: Final = 256
+TIMEOUTS: Final = (b"statement_timeout", b"lock_timeout")
+DIALECT_SETTINGS: Final = (b"client_encoding", b"standard_conforming_strings")
+QUERY_WORDS: Final = frozenset(b"select insert update delete merge with values table (".split())
+
+_BEFORE_EXECUTE: Final = frozenset(b"explain analyze analyse verbose ) as".split())
+_BEFORE_UPDATED_TABLE: Final = frozenset(b"only ( pg_catalog .".split())
+_ROUTINES: Final = (b"function", b"procedure")
+_MAX_CALL: Final = 64
+
+
+def setting_name(token: bytes) -> bytes:
+    """Names of settings and options match in any case, even when quoted."""
+    return token.removeprefix(b'"').lower()
+
+
+class CommandReader:
+    def __init__(self, first: bytes) -> None:
+        self.first = first
+        self.head = [first]  # its first tokens, up to the first gap
+        self.whole = True  # `head` holds every token
+        self.skim = False  # only `;`, `set_config` and `update` matter for now
+        self.sets_timeouts = False  # it does or may set statement_timeout or lock_timeout
+        self.changes_dialect = False
+        self.concurrently = False
+        self.copy_in = False
+        self.freeze = False
+        self.executes: bytes | None = None
+        # The value and is_local arguments of its last set_config('statement_timeout', ...).
+        self.timeout_arguments: list[list[bytes]] = []
+        self._is_query = first in QUERY_WORDS
+        self._previous = first
+        self._depth = 0
+        self._in_body = False  # between BEGIN ATOMIC and END
+        self._body_may_end = False
+        self._execute_next = False
+        self._query_began = False
+        self._updating = first == b"update"
+        self._call: list[bytes] | None = None  # the first tokens after `set_config`
+        self._arguments: list[list[bytes]] | None = None
+        self._argument_depth = 0
+
+    def ends_at_semicolon(self) -> bool:
+        """The actions of a rule and the body of a routine have semicolons of their own."""
+        return not (self.first == b"create" and (self._depth > 0 or self._in_body))
+
+    def feed(self, token: bytes) -> None:
+        if self.whole and len(self.head) < MAX_HEAD:
+            self.head.append(token)
+        else:
+            self.whole = False
+        self._watch_settings(token)
+        if not self._is_query:
+            self._watch_utility(token)
+        elif not (self.whole and self.head[1].removeprefix(b'"').startswith(b"pg_")):
+            # Not a pg_advisory_unlock call, the one query whose every token counts.
+            self.whole = False
+            self.skim = self._call is None and self._arguments is None and not self._updating
+        self._previous = token
+
+    def _watch_settings(self, token: bytes) -> None:
+        name = token.removeprefix(b'"')
+        if self._updating and name not in _BEFORE_UPDATED_TABLE:
+            self._updating = False
+            self.sets_timeouts |= name == b"pg_settings"
+        if self._arguments is not None:
+            self._read_argument(self._arguments, token)
+        if self._call is not None:
+            self._read_call(self._call, token)
+        if name == b"set_config":
+            self._call = []
+        elif token == b"update":
+            self._updating = True
+
+    def _read_call(self, call: list[bytes], token: bytes) -> None:
+        """Find out which setting a set_config call names."""
+        call.append(token)
+        if call[0] != b"(":
+            self._call = None
+        elif token == b"," or len(call) > 4 or (len(call) == 2 and token[:1] != b"'"):
+            self._call = None
+            name = call[1][1:].lower()
+            known = call[2:] in ([b","], [b"::", b"text", b","]) and b"\\" not in name
+            self.sets_timeouts |= not known or name in TIMEOUTS
+            self.changes_dialect |= known and name in DIALECT_SETTINGS
+            if known and name == b"statement_timeout":
+                self._arguments = [[]]
+                self._argument_depth = 0
+
+    def _read_argument(self, arguments: list[list[bytes]], token: bytes) -> None:
+        if self._argument_depth == 0 and token == b")":
+            self.timeout_arguments = arguments
+            self._arguments = None
+        elif self._argument_depth == 0 and token == b"," and len(arguments) == 1:
+            arguments.append([])
+        else:
+            self._argument_depth += (token == b"(") - (token == b")")
+            if len(arguments[-1]) < _MAX_CALL:
+                arguments[-1].append(token)
+
+    def _watch_utility(self, token: bytes) -> None:
+        previous = self._previous
+        if self._execute_next:
+            self._execute_next = False
+            self.executes = token
+        if self._body_may_end and token == b"end":
+            self._in_body = False
+        # The END of a CASE never follows a semicolon, and the END of a body always does.
+        self._body_may_end = self._in_body and token == b";"
+        if previous == b"set" or previous == b"reset":
+            self.sets_timeouts |= setting_name(token) in TIMEOUTS or token == b"all"
+        if token == b"(":
+            self._depth += 1
+        elif token == b")":
+            self._depth -= 1
+        elif token == b"concurrently" or token == b'"concurrently':
+            self.concurrently |= token == b"concurrently" or self.first == b"reindex"
+        elif token == b"freeze":
+            self.freeze = True
+        elif self._depth == 0:
+            self._watch_top_level(previous, token)
+
+    def _watch_top_level(self, previous: bytes, token: bytes) -> None:
+        first = self.first
+        if token == b"stdin" or token == b"stdout":  # the grammar takes either after FROM
+            self.copy_in |= first == b"copy" and previous == b"from"
+        elif token == b"execute" and not self._query_began:
+            if first == b"explain":
+                self._execute_next = previous in _BEFORE_EXECUTE
+            elif first == b"create":
+                self._execute_next = previous == b"as" and b"table" in self.head[1:4]
+        elif token == b"atomic" and previous == b"begin" and not self._in_body:
+            created = self.head[3] if self.head[1] == b"or" and len(self.head) > 3 else self.head[1]
+            self._in_body = self._body_may_end = first == b"create" and created in _ROUTINES
+        elif token in QUERY_WORDS and (token != b"table" or previous == b"as"):
+            self._query_began = True
