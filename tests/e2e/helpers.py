@@ -1,0 +1,54 @@
+"""What the behaviour tests say again and again."""
+
+import time
+from contextlib import contextmanager
+
+from tests.support.wire import SYNC, bind, close_statement, execute, parse
+
+SLEEP = "SELECT pg_sleep(30)"  # ends only if something stops it
+TIMEOUT_MESSAGE = "canceling statement due to statement timeout"
+CANCEL_MESSAGE = "canceling statement due to user request"
+LIMITS = "SELECT current_setting('statement_timeout'), current_setting('lock_timeout')"
+
+
+def timeout(duration):
+    return f"/*timeout='{duration}'*/ "
+
+
+def deadline_in(seconds):
+    return f"/*deadline='{round((time.time() + seconds) * 1000)}'*/ "
+
+
+def simple(client, sql):
+    return client.query(sql)
+
+
+def unnamed(client, sql):
+    return client.extended(sql)
+
+
+def prepared(client, sql):
+    replies = client.ask(close_statement("s") + parse(sql, "s") + SYNC)
+    return replies if replies.errors else client.ask(bind(statement="s") + execute() + SYNC)
+
+
+def milliseconds(setting):
+    """Reads a value as SHOW writes it."""
+    number = setting.rstrip("mindhs")
+    units = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+    return int(number) * units[setting[len(number) :]]
+
+
+def assert_timed_out(replies, status="I"):
+    error = replies.error
+    assert (error["V"], error["C"], error["M"]) == ("ERROR", "57014", TIMEOUT_MESSAGE)
+    assert error["D"].startswith("pgdeadline:")
+    assert replies.status == status
+
+
+@contextmanager
+def takes(at_least, at_most=5.0):
+    """The upper bound is far from any budget, because the machine may be busy."""
+    start = time.monotonic()
+    yield
+    assert at_least <= time.monotonic() - start <= at_most

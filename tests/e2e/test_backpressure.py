@@ -1,0 +1,56 @@
+"""A slow end slows the other, and the proxy does not buffer the difference."""
+
+import time
+
+import pytest
+
+from tests.e2e.helpers import SLEEP, timeout
+from tests.support.wire import COPY_DONE, SYNC, copy_data, extended, query
+
+MB = 1 << 20
+BOUND = 64 * MB  # above what four socket buffers can hold
+TAGS = pytest.mark.parametrize("tag", ["", timeout("1min")], ids=["untagged", "tagged"])
+
+
+@TAGS
+def test_a_client_that_stops_reading_stalls_the_server(client, shop, tag):
+    shop.observer.run("SELECT setval('tickets', 1)")
+    sql = "SELECT nextval('tickets'), repeat('x', 100000) FROM generate_series(1, 10000)"
+    client.send(query(tag + sql))
+    shop.wait_for(client.pid, "wait_event = 'ClientWrite'")
+    before, drawn = None, 0
+    while drawn != before:
+        time.sleep(0.15)
+        before, drawn = drawn, int(shop.observer.value("SELECT last_value FROM tickets"))
+    assert drawn * 100_000 < BOUND
+    client.until("D", count=drawn + 10)  # reading sets it going again
+    client.close()
+    shop.wait_for_exit(client.pid)
+
+
+@TAGS
+def test_a_server_that_stops_reading_stalls_copy(client, direct, shop, tag):
+    holder = direct()
+    holder.run("BEGIN; LOCK sink")
+    client.send(query(tag + "COPY sink FROM STDIN"))
+    row = copy_data("x" * 65_000 + "\n")
+    sent = client.flood(row, BOUND)
+    assert sent < BOUND
+    holder.run("COMMIT")
+    replies = client.ask(row[sent % len(row) :] + COPY_DONE)
+    assert replies.commands == [f"COPY {sent // len(row) + 1}"]
+
+
+@TAGS
+def test_a_stalled_pipeline_is_bounded_and_its_clients_close_is_noticed(client, shop, tag):
+    client.send(query(tag + SLEEP))
+    shop.wait_for_sleep(client.pid)
+    assert client.flood((extended(tag + "SELECT $1", "x" * 4000) + SYNC) * 16, BOUND) < BOUND
+    client.close()
+    shop.wait_for_exit(client.pid)
+
+
+def test_a_stalled_client_does_not_hold_up_others(client, proxied, shop):
+    client.send(query("SELECT repeat('x', 100000) FROM generate_series(1, 10000)"))
+    shop.wait_for(client.pid, "wait_event = 'ClientWrite'")
+    assert proxied().value("SELECT 1") == "1"
