@@ -26,11 +26,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from pgdeadline.cli.scratch.programs import NEWEST
 from pgdeadline.cli.scratch.system import clean_env
 from tests.support import wait
 from tests.support.pgbouncer import PgBouncer
-from tests.support.postgres import Postgres
+from tests.support.postgres import VERSIONS, Postgres
 from tests.support.proxy import Proxy
 
 
@@ -47,7 +46,7 @@ def shared_postgres():
         yield functools.cache(lambda version: stack.enter_context(Postgres(version)))
 
 
-@pytest.fixture(scope="session", params=["system", str(NEWEST)], ids="pg-{}".format)
+@pytest.fixture(scope="session", params=VERSIONS, ids="pg-{}".format)
 def postgres(request, shared_postgres):
     return shared_postgres(request.param)
 

@@ -10,9 +10,10 @@ import trustme
 from psycopg import sql
 
 from pgdeadline.cli.scratch.cluster import SUPERUSER, Cluster
-from pgdeadline.cli.scratch.programs import find_or_install
+from pgdeadline.cli.scratch.programs import NEWEST, find_or_install
 from pgdeadline.cli.scratch.system import clean_env
 
+VERSIONS = ("system", str(NEWEST))
 ROLES = {
     "scram_user": "scram-sha-256",
     "md5_user": "md5",

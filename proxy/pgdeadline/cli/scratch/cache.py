@@ -17,12 +17,13 @@ def cache_folder() -> Path:
     root = os.geteuid() == 0
     base = Path("/var/cache" if root else os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     try:
-        return _own(base.expanduser() / "pgdeadline")
+        return claim(base.expanduser() / "pgdeadline")
     except (OSError, RuntimeError):  # No home, or a read-only one.
-        return _own(Path(tempfile.gettempdir(), f"pgdeadline-cache-{os.geteuid()}"))
+        return claim(Path(tempfile.gettempdir(), f"pgdeadline-cache-{os.geteuid()}"))
 
 
-def _own(folder: Path) -> Path:
+def claim(folder: Path) -> Path:
+    """Creates a folder, or checks that the one there is ours alone."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder = folder.parent.resolve() / folder.name
     folder.mkdir(mode=0o755, exist_ok=True)

@@ -1,0 +1,38 @@
+# Needs only Python 3.11+ and make. Everything else goes into .venv and a cache folder.
+# ARGS goes to the program: make test ARGS='-k copy', make demo ARGS=--keep
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: demo test lint bench servers
+
+demo: $(VENV)/.runtime
+	@$(BIN)/pgdeadline demo $(ARGS)
+
+test: servers
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m tests.bench $(ARGS)
+
+# Ahead of pytest, so that a slow download counts against no test's time limit.
+servers: $(VENV)/.dev
+	@$(BIN)/python -m tests.support.install
+
+$(BIN)/pip:
+	$(PYTHON) scripts/make_venv.py $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.runtime

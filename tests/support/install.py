@@ -1,0 +1,15 @@
+"""Finds or installs the servers that the tests run, and says which they are."""
+
+import sys
+
+from pgdeadline.cli.scratch.system import ScratchError
+from tests.support import pgbouncer, postgres
+
+if __name__ == "__main__":
+    try:
+        for version in postgres.VERSIONS:
+            programs = postgres.programs(version)
+            print(f"Postgres {programs.major}: {programs.folder}")
+        print(f"PgBouncer: {pgbouncer.program()}")
+    except ScratchError as error:
+        sys.exit(str(error))
