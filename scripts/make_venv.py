@@ -11,7 +11,8 @@ from pathlib import Path
 def main(folder: Path) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this runs before pip can check
         sys.exit("pgdeadline needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")
-    if importlib.util.find_spec("ensurepip"):
+    ensurepip = importlib.util.find_spec("ensurepip")
+    if ensurepip and ensurepip.origin:  # Without an origin it is an empty folder.
         venv.create(folder, symlinks=True, with_pip=True)
         return
 
