@@ -133,10 +133,9 @@ class DatabaseUrl:
             return replace(self, server=server, parameters=tuple(parameters))
         # No spelling of a socket folder suits every driver, so keep the one that the app used.
         server = ""
-        host_is_folder = unquote(self.server).startswith("/")
-        if host_is_folder or ("host" in keys and self.server.partition(":")[0]):
+        if self.server.partition(":")[0]:
             server = f"{quote(listen.host, safe='')}:{listen.port}"
-        if "host" in keys or not host_is_folder:
+        if "host" in keys or not unquote(self.server).startswith("/"):
             parameters += [f"host={quote(listen.host)}", f"port={listen.port}"]
         return replace(self, server=server, path=self.path or "/", parameters=tuple(parameters))
 

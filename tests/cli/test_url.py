@@ -1,0 +1,202 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from psycopg.conninfo import conninfo_to_dict
+
+from pgdeadline.cli.url import DatabaseUrl
+from pgdeadline.net.config import Address, Upstream
+
+TCP = Address("127.0.0.1", 6433)
+UNIX = Address("/run/my proxy", 6433)
+
+
+@pytest.fixture(autouse=True)
+def empty_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def upstream(url, **environ):
+    return DatabaseUrl.parse(url).upstream(environ, Path("/etc/app"))
+
+
+def through(url, listen=TCP, **environ):
+    return str(DatabaseUrl.parse(url).through(listen, environ))
+
+
+@pytest.mark.parametrize(
+    ("url", "expected", "rewritten"),
+    [
+        pytest.param(
+            "postgresql://al:pw@ep-1.neon.example/db?sslmode=require&options=endpoint%3Dep-1"
+            "&channel_binding=prefer",
+            Upstream(Address("ep-1.neon.example", 5432), "require"),
+            "postgresql://al:pw@127.0.0.1:6433/db?sslmode=disable&options=endpoint%3Dep-1",
+            id="neon",
+        ),
+        pytest.param(
+            "postgres://postgres.abc:p%40%2F+w@pooler.example:6543/postgres?pgbouncer=true",
+            Upstream(Address("pooler.example", 6543)),
+            "postgres://postgres.abc:p%40%2F+w@127.0.0.1:6433/postgres?pgbouncer=true",
+            id="supabase",
+        ),
+        pytest.param(
+            "postgresql://al:a#b?c[d]@rds.example/db?sslrootcert=ca.pem&sslmode=verify-full",
+            Upstream(Address("rds.example", 5432), "verify-full", "/etc/app/ca.pem"),
+            "postgresql://al:a#b?c[d]@127.0.0.1:6433/db?sslmode=disable",
+            id="rds",
+        ),
+        pytest.param(
+            "postgres://al:pw@heroku.example:5432/db?sslmode=no-verify",
+            Upstream(Address("heroku.example", 5432), "require"),
+            "postgres://al:pw@127.0.0.1:6433/db?sslmode=disable",
+            id="heroku",
+        ),
+        pytest.param(
+            "postgres://al@server:p@ss@azure.example/db?ssl=true",
+            Upstream(Address("azure.example", 5432), "require"),
+            "postgres://al@server:p@ss@127.0.0.1:6433/db",
+            id="raw-at-signs",
+        ),
+        pytest.param(
+            "postgresql+asyncpg://al:pw@/db?host=db.example:5433&ssl=require",
+            Upstream(Address("db.example", 5433), "require"),
+            "postgresql+asyncpg://al:pw@127.0.0.1:6433/db",
+            id="sqlalchemy",
+        ),
+        pytest.param(
+            "postgresql://al:pw@db.example/db?schema=s&sslcert=ca.pem&sslaccept=strict",
+            Upstream(Address("db.example", 5432), "verify-full", "/etc/app/ca.pem"),
+            "postgresql://al:pw@127.0.0.1:6433/db?schema=s",
+            id="prisma",
+        ),
+        pytest.param(
+            "jdbc:postgresql://db.example/db?user=al&password=pw&sslfactory=x",
+            Upstream(Address("db.example", 5432)),
+            "jdbc:postgresql://127.0.0.1:6433/db?user=al&password=pw",
+            id="jdbc",
+        ),
+        pytest.param(
+            "postgresql://al@[2001:db8::1]:5433/db?sslrootcert=system",
+            Upstream(Address("2001:db8::1", 5433), "verify-full", "system"),
+            "postgresql://al@127.0.0.1:6433/db",
+            id="ipv6",
+        ),
+        pytest.param(
+            "postgresql://al:pw@ignored/db?host=/cloudsql/project:region:name&port=5433",
+            Upstream(Address("/cloudsql/project:region:name", 5433)),
+            "postgresql://al:pw@127.0.0.1:6433/db",
+            id="socket-in-query",
+        ),
+        pytest.param(
+            " postgresql://%2Frun%2Fpg/db?application_name=a%20b\r\n",
+            Upstream(Address("/run/pg", 5432)),
+            "postgresql://127.0.0.1:6433/db?application_name=a%20b",
+            id="socket-as-host",
+        ),
+        pytest.param(
+            "postgresql:///db?hostaddr=192.0.2.1&sslcert=/c&sslkey=k&sslcrl=l",
+            Upstream(
+                Address("192.0.2.1", 5432), sslcert="/c", sslkey="/etc/app/k", sslcrl="/etc/app/l"
+            ),
+            "postgresql://127.0.0.1:6433/db",
+            id="hostaddr",
+        ),
+    ],
+)
+def test_real_urls(url, expected, rewritten):
+    assert upstream(url) == expected
+    assert through(url) == rewritten
+
+
+def test_the_environment_fills_only_what_the_url_leaves_out():
+    environ = {"PGHOST": "env.example", "PGPORT": "7", "PGSSLMODE": "require"}
+    assert upstream("postgres:///db", **environ) == Upstream(Address("env.example", 7), "require")
+    assert upstream("postgres://h:8?sslmode=allow", **environ) == Upstream(Address("h", 8), "allow")
+    assert through("postgres:///db", **environ) == "postgres://127.0.0.1:6433/db?sslmode=disable"
+
+
+def test_no_host_means_the_local_socket():
+    assert upstream("postgres:///db?port=1").address == Address("/var/run/postgresql", 1)
+
+
+def test_a_client_certificate_from_home_shows_in_the_upstream(tmp_path):
+    certificate = tmp_path / ".postgresql" / "postgresql.crt"
+    certificate.parent.mkdir()
+    certificate.touch()
+    assert upstream("postgres://h").sslcert == str(certificate)
+    assert upstream("postgres://h?sslmode=disable").sslcert is None
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgres://al:p%2Fw@h:1/db",
+        "postgres://al:p%2Fw@/db?host=/run/pg&port=1",
+        "postgres://al:p%2Fw@localhost/db?host=/run/pg",
+        "postgres://al:p%2Fw@%2Frun%2Fpg:1/db",
+        "postgres://al:p%2Fw@/db",
+    ],
+)
+@pytest.mark.parametrize("listen", [TCP, UNIX, Address("::1", 9)])
+def test_libpq_reads_the_new_url_as_the_proxy(url, listen):
+    assert conninfo_to_dict(through(url, listen)) == {
+        "user": "al",
+        "password": "p/w",
+        "dbname": "db",
+        "host": listen.host,
+        "port": str(listen.port),
+    }
+
+
+def test_a_wildcard_listener_is_dialled_on_loopback():
+    assert through("postgres://h", Address("0.0.0.0", 1)) == "postgres://127.0.0.1:1"
+    assert through("postgres://h", Address("::", 1)) == "postgres://[::1]:1"
+
+
+def test_masking():
+    url = DatabaseUrl.parse("postgres://al:a:b@c@h/db?Password=d&sslpassword=e&user=f")
+    assert str(url.masked()) == "postgres://al:***@h/db?Password=***&sslpassword=***&user=f"
+    assert str(DatabaseUrl.parse("postgres://al@h").masked()) == "postgres://al@h"
+
+
+@pytest.mark.parametrize(
+    ("url", "fix"),
+    [
+        ("host=h password=hunter2", "postgresql://HOST"),
+        ("mysql://al:hunter2@h/db", "postgresql://HOST"),
+        ("postgres://al:hunter2/x@h/db", "%2F"),
+        ("postgres://al:12/hunter2@h/db", "%2F"),
+        ("postgres://al:hunter2", "port"),
+        ("postgres://h:0", "port"),
+        ("postgres://h:65536", "port"),
+        ("postgres://::1/db", "[brackets]"),
+        ("postgres://a b/db", "host"),
+        ("postgres://a:1,b:2/db", "several hosts"),
+        ("postgres:///db?host=a&host=b", "several hosts"),
+        ("postgres://h?sslmode=required", "verify-full"),
+        ("postgres://h?channel_binding=require", "remove it from the URL"),
+        ("postgres://h?channel_binding=require", 'auth = "password"'),
+        ("postgres://h?gssencmode=require", "sslmode"),
+        ("postgres://h?sslidentity=a.p12", "sslkey"),
+        ("postgres://h?hostaddr=192.0.2.1", "only one"),
+        ("postgres://?service=shop", "host and port"),
+    ],
+)
+def test_a_bad_url_names_the_fix(url, fix):
+    with pytest.raises(ValueError) as caught:
+        upstream(url)
+    assert fix in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*"/?@:#&=%[], 1", "SECRET"]), max_size=7).map("".join))
+def test_no_password_shows_however_it_is_typed(password):
+    try:
+        url = DatabaseUrl.parse(f"postgres://al:{password}@h/db")
+        shown = f"{url.upstream({}, Path())} {url.through(TCP, {}).masked()}"
+    except ValueError as error:
+        shown = str(error)
+    assert "SECRET" not in shown

@@ -1,0 +1,86 @@
+import asyncio
+import contextlib
+
+import pytest
+import uvloop
+
+from pgdeadline.observe import endpoint
+from pgdeadline.observe.metrics import build_registry
+from pgdeadline.session.tally import Tally
+
+HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
+
+
+@contextlib.asynccontextmanager
+async def serving(ready=True):
+    server = endpoint.Endpoint(build_registry(Tally()), lambda: ready)
+    try:
+        yield await server.start("127.0.0.1", 0)
+    finally:
+        await server.stop()
+
+
+async def send(port, request):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        writer.write(request)
+        return await reader.read()
+
+
+def answer(request, ready=True):
+    async def scenario():
+        async with serving(ready) as port:
+            return await send(port, request)
+
+    return uvloop.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("line", "ready", "status"),
+    [
+        (b"GET /healthz HTTP/1.0", False, b"200"),
+        (b"GET /readyz?verbose HTTP/1.1", True, b"200"),
+        (b"GET /readyz HTTP/1.1", False, b"503"),
+        (b"GET / HTTP/1.1", True, b"404"),
+        (b"POST /metrics HTTP/1.1", True, b"405"),
+        (b"\xff\x00", True, b"400"),
+        pytest.param(b"GET /" + b"a" * 20_000 + b" HTTP/1.1", True, b"431", id="too-large"),
+    ],
+)
+def test_status(line, ready, status):
+    assert answer(line + b"\r\n\r\n", ready).split()[1] == status
+
+
+def test_metrics():
+    head, _, body = answer(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").partition(b"\r\n\r\n")
+    assert b"Content-Type: text/plain; version=0.0.4" in head
+    assert f"Content-Length: {len(body)}\r\n".encode() in head
+    assert b"\npgdeadline_cancels_sent_total 0.0\n" in body
+
+
+def test_head_is_get_without_the_body():
+    assert answer(b"HEAD /healthz HTTP/1.1\r\n\r\n") + b"OK\n" == answer(HEALTH)
+
+
+def test_a_request_that_never_ends_is_dropped(monkeypatch):
+    monkeypatch.setattr(endpoint, "REQUEST_TIMEOUT", 0.05)
+    assert answer(b"GET /met") == b""
+
+
+def test_connections_are_limited_and_closed_at_stop():
+    async def scenario():
+        async with serving() as port:
+            idle = [
+                await asyncio.open_connection("127.0.0.1", port)
+                for _ in range(endpoint.MAX_CONNECTIONS)
+            ]
+            assert (await send(port, b"")).split()[1] == b"503"
+            reader, writer = idle[0]
+            writer.write_eof()
+            assert await reader.read() == b""
+            assert (await send(port, HEALTH)).split()[1] == b"200"
+        for reader, writer in idle:
+            assert await reader.read() == b""
+            writer.close()
+
+    uvloop.run(scenario())
