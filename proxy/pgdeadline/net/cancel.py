@@ -1,0 +1,83 @@
+"""Sends CancelRequests, each on a connection of its own."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final
+
+from pgdeadline.net.upstream import Connector, Route, UpstreamError
+from pgdeadline.session.tally import Tally
+from pgdeadline.wire import messages
+
+# Each makes Postgres fork, so a crowd of clients leaving at once must not send theirs at once.
+MAX_IN_FLIGHT: Final = 16
+# From a reset to each cancel. One is lost if the backend has not yet read its statement.
+_AFTER_RESET: Final = (0.0, 0.05, 0.25)
+_MAX_ANSWER_WAIT: Final = 10.0
+
+
+class _UntilClosed(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+class Canceller:
+    def __init__(self, connector: Connector, connect_timeout: float, tally: Tally) -> None:
+        self._connector = connector
+        self._connect_timeout = connect_timeout
+        self._tally = tally
+        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+
+    async def cancel(
+        self, route: Route, key: bytes, wanted: Callable[[], bool], leaves: Callable[[], bool]
+    ) -> bool:
+        """A cancel of the proxy's. False if it was sent and never answered, so it may yet land."""
+        async with self._slots:
+            if not wanted():
+                return True
+
+            def counted() -> bool:
+                sending = leaves()
+                self._tally.cancels_sent += sending
+                return sending
+
+            answered = await self._send(route, messages.CancelRequest.build(key=key), counted)
+            self._tally.cancels_failed += not answered
+            return answered is not False
+
+    async def after_reset(self, route: Route, key: bytes) -> None:
+        """Stops a backend whose connection we have dropped, and so cannot watch."""
+        for delay in _AFTER_RESET:
+            await asyncio.sleep(delay)
+            if not await self.cancel(route, key, lambda: True, lambda: True):
+                return
+
+    async def forward(self, route: Route | None, packet: bytes) -> None:
+        """A client's own cancel, which waits for no slot."""
+        await self._send(route, packet, lambda: True)
+
+    async def _send(
+        self, route: Route | None, packet: bytes, leaves: Callable[[], bool]
+    ) -> bool | None:
+        """Whether the server closed the socket, which says that it has acted. None if unreached."""
+        protocol = _UntilClosed()
+        try:
+            async with asyncio.timeout(min(self._connect_timeout, _MAX_ANSWER_WAIT)):
+                if route is None:
+                    transport, _ = await self._connector.connect(lambda: protocol)
+                else:
+                    transport = await self._connector.reconnect(route, lambda: protocol)
+        except (UpstreamError, TimeoutError):
+            return None
+        try:
+            if not transport.is_closing() and leaves():
+                transport.write(packet)
+                async with asyncio.timeout(_MAX_ANSWER_WAIT):
+                    await protocol.closed.wait()
+        except TimeoutError:
+            return False
+        finally:
+            transport.abort()
+        return True

@@ -1,0 +1,187 @@
+"""Takes a new client from its first packet to a session, or passes on its cancel."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+import struct
+from typing import Final
+
+from pgdeadline.net.config import Config
+from pgdeadline.net.upstream import Connector, Route, UpstreamError, tune_socket
+from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup, take_first_packet
+from pgdeadline.wire import errors, messages
+from pgdeadline.wire.framing import Inbox, ProtocolError
+
+_PEER_CREDENTIALS: Final = struct.Struct("3i")
+
+log = logging.getLogger("pgdeadline")
+
+
+class Refused(Exception):
+    """The client gets this FATAL."""
+
+    def __init__(self, code: bytes, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.reply = errors.fatal(code, message, hint=hint)
+
+
+class Leg(asyncio.Protocol):
+    """A socket before its session starts. It reads no more than a login can need."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, stirred: asyncio.Event) -> None:
+        self.inbox = Inbox()
+        self.closed = False
+        self.stirred = stirred
+        self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        self.inbox.add(data)
+        if self.inbox.size > MAX_LOGIN_MESSAGE:
+            self._paused = True
+            self.transport.pause_reading()
+        self.stirred.set()
+
+    def eof_received(self) -> bool:
+        self.connection_lost(None)
+        return self.transport.get_extra_info("ssl_object") is None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self.stirred.set()
+
+    def write(self, parts: list[bytes]) -> None:
+        if parts and not self.transport.is_closing():
+            self.transport.write(b"".join(parts))
+        parts.clear()
+
+    def resume(self) -> None:
+        if self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+
+    async def stir(self) -> None:
+        """Waits until something happens on either socket of the connection."""
+        if self.inbox.size <= MAX_LOGIN_MESSAGE:
+            self.resume()
+        await self.stirred.wait()
+        self.stirred.clear()
+
+
+class Greeter:
+    """Raises Refused, ProtocolError, or ConnectionError if the client has left."""
+
+    def __init__(self, client: Leg, config: Config, connector: Connector) -> None:
+        self.client = client
+        self.server: Leg | None = None
+        self._config = config
+        self._connector = connector
+        tune_socket(client.transport.get_extra_info("socket"))
+
+    async def first_packet(self) -> Startup | bytes:
+        """The StartupMessage, or a CancelRequest."""
+        client = self.client
+        declined = set()
+        while True:
+            while (first := take_first_packet(client.inbox)) is None:
+                if client.closed:
+                    raise ConnectionError
+                await client.stir()
+            code, packet = first
+            if code == messages.CANCEL_REQUEST_CODE:
+                return packet
+            if code in (messages.SSL_REQUEST_CODE, messages.GSSENC_REQUEST_CODE):
+                if code in declined:
+                    raise ProtocolError("encryption was asked for twice")
+                declined.add(code)
+                client.write([b"N"])
+            elif code >> 16 != 3:
+                raise Refused(
+                    errors.FEATURE_NOT_SUPPORTED,
+                    f"unsupported frontend protocol {code >> 16}.{code & 0xFFFF}: "
+                    "pgdeadline supports 3",
+                )
+            else:
+                return Startup.read(packet)
+
+    async def log_in(self, startup: Startup) -> tuple[Login, Route, Leg]:
+        """A login that is refused is returned too, with the client already told."""
+        fallback = False
+        while True:
+            server, route = await self._connect(fallback)
+            login = Login(startup, False, self._may_skip_password(route))
+            await self._converse(login, server)
+            # As libpq does, where pg_hba.conf admits only the other of TLS and plain.
+            fallback = (
+                login.refused == errors.INVALID_AUTHORIZATION
+                and login.untouched
+                and self._connector.can_fall_back(route)
+            )
+            if not fallback:
+                self.client.write(login.to_client)
+                return login, route, server
+            server.transport.abort()
+
+    async def _connect(self, fallback: bool) -> tuple[Leg, Route]:
+        server = Leg(self.client.stirred)
+        try:
+            async with asyncio.timeout(or_none(self._config.connect_timeout)):
+                _, route = await self._connector.connect(lambda: server, fallback=fallback)
+        except UpstreamError as error:
+            raise Refused(errors.CANNOT_CONNECT_NOW, f"pgdeadline {error}") from None
+        except TimeoutError:
+            address = self._config.upstream.address
+            problem = f"pgdeadline could not connect to Postgres at {address}: timed out"
+            raise Refused(errors.CANNOT_CONNECT_NOW, problem) from None
+        self.server = server
+        return server, route
+
+    async def _converse(self, login: Login, server: Leg) -> None:
+        client = self.client
+        while True:
+            login.step(client.inbox, server.inbox)
+            server.write(login.to_server)
+            if login.ready or login.refused is not None:
+                return
+            client.write(login.to_client)
+            if client.closed and not client.inbox.size:
+                raise ConnectionError
+            if server.closed:
+                problem = "Postgres closed pgdeadline's connection during the login"
+                raise Refused(errors.CANNOT_CONNECT_NOW, problem)
+            if server.inbox.size <= MAX_LOGIN_MESSAGE:
+                server.resume()
+            await client.stir()
+
+    def _may_skip_password(self, route: Route) -> bool:
+        """Whether this client could have made, by itself, the connection that we made for it."""
+        if self._config.allow_passwordless:
+            return True
+        sock = self.client.transport.get_extra_info("socket")
+        if sock is None or self.client.transport.is_closing():
+            return False
+        if sock.family == socket.AF_UNIX:
+            return _peer_uid(sock) == os.geteuid()
+        peer = self.client.transport.get_extra_info("peername")
+        if not peer or not route.loopback or self._connector.upstream.sslcert:
+            return False
+        ip = ipaddress.ip_address(peer[0])
+        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def or_none(seconds: float) -> float | None:
+    return None if seconds == float("inf") else seconds
+
+
+def _peer_uid(sock: socket.socket) -> int | None:
+    if hasattr(socket, "SO_PEERCRED"):
+        found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        return int(_PEER_CREDENTIALS.unpack(found)[1])
+    # LOCAL_PEERCRED of macOS and the BSDs: a version, then the user id.
+    return int(struct.unpack_from("2I", sock.getsockopt(0, 1, 128))[1])

@@ -1,0 +1,243 @@
+"""Runs one session between its two sockets: no task and no await on the data path."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import struct
+from collections.abc import Callable, Coroutine
+from math import inf
+from time import monotonic
+from typing import Final, Protocol
+
+from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.upstream import Route
+from pgdeadline.session.session import Session
+from pgdeadline.session.state import End
+from pgdeadline.wire import errors
+
+MAX_HELD_INPUT: Final = 256 << 10  # past this, a client whose statements wait is not read
+MAX_DRAINED: Final = 32 << 20  # held for a slow client, to free a backend that is out of time
+_PROBE_EVERY: Final = 0.4
+_LINGER: Final = 60.0  # for a slow client to take the last replies of a session that has ended
+_RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
+
+log = logging.getLogger("pgdeadline")
+
+
+class Host(Protocol):
+    """What a relay needs of the proxy that it belongs to."""
+
+    canceller: Canceller
+
+    def spawn(self, work: Coroutine[None, None, None]) -> None: ...
+
+    def ended(self, relay: "Relay") -> None: ...
+
+
+class Relay(asyncio.Protocol):
+    """Also the protocol of the client's socket."""
+
+    __slots__ = (
+        "_armed", "_cancelling", "_client", "_client_full", "_client_paused", "_host", "_loop",
+        "_probe", "_server", "_server_full", "_server_paused", "_timer", "route", "session",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        host: Host,
+        session: Session,
+        route: Route,
+        client: asyncio.Transport,
+        server: asyncio.Transport,
+    ) -> None:
+        self.session = session
+        self.route = route
+        self._host = host
+        self._loop = asyncio.get_running_loop()
+        self._client = client
+        self._server = server
+        self._client_full = self._server_full = False  # its write buffer is over the limit
+        self._client_paused = self._server_paused = False
+        self._cancelling = False
+        self._armed = inf
+        self._timer: asyncio.Handle | None = None
+        self._probe: asyncio.Handle | None = None
+        client.set_protocol(self)
+        server.set_protocol(_ServerLeg(self))
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.session.client_data(data, monotonic())
+            self._act()
+        except Exception:
+            self._crash()
+
+    def server_data(self, data: bytes) -> None:
+        try:
+            self.session.server_data(data, monotonic())
+            self._act()
+        except Exception:
+            self._crash()
+
+    def report(self, event: Callable[[float], None]) -> None:
+        """Tells the session of anything but data."""
+        try:
+            event(monotonic())
+            self._act()
+        except Exception:
+            self._crash()
+
+    def eof_received(self) -> bool:
+        self.report(self.session.client_closed)
+        # It may still be reading the replies to what it sent ahead of a Terminate.
+        return self._client.get_extra_info("ssl_object") is None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._client_full = False
+        self.session.attention = True
+        self.report(self.session.client_closed)
+
+    def pause_writing(self) -> None:
+        self._client_full = True
+        self._regulate()
+
+    def resume_writing(self) -> None:
+        self._client_full = False
+        self._regulate()
+
+    def server_full(self, full: bool) -> None:
+        self._server_full = full
+        self._regulate()
+
+    def _act(self) -> None:
+        session = self.session
+        if out := session.to_server:
+            if not self._server.is_closing():
+                self._server.write(out[0] if len(out) == 1 else b"".join(out))
+            out.clear()
+        if out := session.to_client:
+            if not self._client.is_closing():
+                self._client.write(out[0] if len(out) == 1 else b"".join(out))
+            out.clear()
+        if session.attention or self._client_full:
+            self._attend()
+        if session.wake_at < self._armed:
+            self._arm(session.wake_at)
+
+    def _attend(self) -> None:
+        session = self.session
+        overflow = self._client_full and self._client.get_write_buffer_size() > MAX_DRAINED
+        if overflow and session.draining and not session.client_gone:
+            session.give_up(monotonic())
+            self._client.abort()
+        session.attention = False
+        for event in session.events:
+            log.warning(event.message, extra={"fields": event.fields})
+        session.events.clear()
+        if session.end is not None:
+            self._close(session.end)
+            return
+        if session.cancel_wanted and not self._cancelling:
+            self._cancelling = True
+            self._host.spawn(self._cancel())
+        self._regulate()
+
+    def _regulate(self) -> None:
+        """Backpressure: a side is not read while the other cannot take what it sends."""
+        session = self.session
+        if session.end is not None:
+            return
+        pause = self._client_full and not session.draining
+        if pause != self._server_paused and not self._server.is_closing():
+            self._server_paused = pause
+            (self._server.pause_reading if pause else self._server.resume_reading)()
+        pause = (
+            self._server_full
+            or (session.held and session.inbox.size > MAX_HELD_INPUT)
+            or (self._client_full and not session.runs)  # our own answers pile up too
+        )
+        if pause != self._client_paused and not self._client.is_closing():
+            self._client_paused = pause
+            (self._client.pause_reading if pause else self._client.resume_reading)()
+            if self._probe is not None:
+                self._probe.cancel()
+            self._probe = self._loop.call_later(_PROBE_EVERY, self._probe_client) if pause else None
+
+    def _probe_client(self) -> None:
+        if not self._client_full:
+            self.report(lambda now: self.session.probe_client())
+        if self.session.end is None and not self._client.is_closing():
+            self._probe = self._loop.call_later(_PROBE_EVERY, self._probe_client)
+
+    def _arm(self, at: float) -> None:
+        """One timer, which moves only forward in time: most statements never touch it."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._armed = at
+        delay = at - monotonic()
+        # uvloop rounds to milliseconds, and would spin on a shorter delay.
+        self._timer = self._loop.call_later(max(delay, 0.001) if delay > 0 else 0, self._tick)
+
+    def _tick(self) -> None:
+        self._armed, self._timer = inf, None
+        self.report(self.session.tick)
+
+    async def _cancel(self) -> None:
+        session = self.session
+        answered = await self._host.canceller.cancel(
+            self.route,
+            session.key,
+            lambda: session.cancel_wanted and session.end is None,
+            session.cancel_leaves,
+        )
+        self._cancelling = False
+        self.report(session.cancel_ended if answered else session.give_up)
+
+    def _close(self, end: End) -> None:
+        if self._armed == -inf:
+            return
+        self._armed = -inf
+        for handle in (self._timer, self._probe):
+            if handle is not None:
+                handle.cancel()
+        if end is not End.CLOSE:
+            with contextlib.suppress(OSError, AttributeError):
+                sock = self._server.get_extra_info("socket")
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self._server.abort()
+        for transport in (self._server, self._client):
+            if not transport.is_closing():
+                if transport.get_write_buffer_size():
+                    self._loop.call_later(_LINGER, transport.abort)
+                transport.close()
+        if end is End.RESET_AND_CANCEL and self.session.key:
+            self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key))
+        self._host.ended(self)
+
+    def _crash(self) -> None:
+        log.exception("internal error; closing this connection only")
+        session = self.session
+        session.end = End.RESET_AND_CANCEL if session.runs else End.RESET
+        if not (session.reply_left or self._client.is_closing()):
+            self._client.write(
+                errors.fatal(errors.TRANSACTION_RESOLUTION_UNKNOWN, "internal error in pgdeadline")
+            )
+        self._close(session.end)
+
+
+class _ServerLeg(asyncio.Protocol):
+    __slots__ = ("_relay", "data_received")
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self.data_received = relay.server_data  # type: ignore[method-assign]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relay.report(self._relay.session.server_closed)
+
+    def pause_writing(self) -> None:
+        self._relay.server_full(True)
+
+    def resume_writing(self) -> None:
+        self._relay.server_full(False)

@@ -1,0 +1,168 @@
+"""The listener, and everything that the connections of one process share."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import socket
+import time
+from collections.abc import Coroutine
+from typing import Final
+
+from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.config import Address, Config
+from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
+from pgdeadline.net.relay import Relay
+from pgdeadline.net.upstream import Connector
+from pgdeadline.session.login import Startup
+from pgdeadline.session.session import Session
+from pgdeadline.session.state import Context
+from pgdeadline.wire import errors
+from pgdeadline.wire.framing import ProtocolError
+
+_BACKLOG: Final = 4096
+_CLOCK_EVERY: Final = 0.25
+
+log = logging.getLogger("pgdeadline")
+
+
+class Proxy:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
+        self.tally = self._context.tally
+        self._connector = Connector(config.upstream)
+        self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
+        self._relays: set[Relay] = set()
+        self._by_key: dict[bytes, Relay] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Server | None = None
+        self._clock: asyncio.Handle | None = None
+
+    async def start(self) -> Address:
+        """Listens, and returns where. Raises OSError."""
+        loop = asyncio.get_running_loop()
+        address = self.config.listen
+        if path := address.socket_path:
+            _refuse_if_served(path)
+            self._listener = await loop.create_unix_server(self._accept, path, backlog=_BACKLOG)
+            os.chmod(path, 0o777)  # as Postgres does: the folder decides who may connect
+        else:
+            self._listener = await loop.create_server(
+                self._accept, address.host, address.port, backlog=_BACKLOG
+            )
+            address = Address(address.host, self._listener.sockets[0].getsockname()[1])
+        self._read_clock()
+        return address
+
+    async def stop(self) -> None:
+        """Closes every connection, and stops what its backend was running."""
+        if self._listener is not None:
+            self._listener.close()
+            if path := self.config.listen.socket_path:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        if self._clock is not None:
+            self._clock.cancel()
+        for relay in list(self._relays):
+            relay.report(relay.session.shut_down)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(self.config.give_up_after, 5.0) + 0.1):
+                while self._relays or any(task.get_name() != "login" for task in self._tasks):
+                    await asyncio.sleep(0.01)
+        for task in self._tasks:
+            task.cancel()
+
+    def spawn(self, work: Coroutine[None, None, None], name: str = "cancel") -> None:
+        task = asyncio.get_running_loop().create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def ended(self, relay: Relay) -> None:
+        self._relays.discard(relay)
+        if self._by_key.get(relay.session.key) is relay:
+            del self._by_key[relay.session.key]
+
+    def _read_clock(self) -> None:
+        """Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock."""
+        self._context.epoch = time.time() - time.monotonic()
+        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self._read_clock)
+
+    def _accept(self) -> Leg:
+        return _Client(self)
+
+    async def greet(self, client: Leg) -> None:
+        greeter = Greeter(client, self.config, self._connector)
+        handed_over = False
+        try:
+            async with asyncio.timeout(or_none(self.config.login_timeout)):
+                first = await greeter.first_packet()
+                if isinstance(first, Startup):
+                    handed_over = await self._log_in(greeter, first)
+                else:
+                    await self._forward_cancel(first)
+        except ConnectionError:
+            pass
+        except Refused as refusal:
+            log.warning("refused a connection", extra={"fields": {"cause": str(refusal)}})
+            client.write([refusal.reply])
+        except ProtocolError as error:
+            log.warning("refused a connection", extra={"fields": {"cause": str(error)}})
+            client.write([errors.fatal(errors.PROTOCOL_VIOLATION, str(error))])
+        except TimeoutError:
+            problem = "the login did not finish within pgdeadline's login_timeout"
+            client.write([errors.fatal(errors.CANNOT_CONNECT_NOW, problem)])
+        except Exception:
+            log.exception("internal error; closing this connection only")
+        finally:
+            if not handed_over:
+                client.transport.close()
+                if greeter.server is not None:
+                    greeter.server.transport.abort()
+
+    async def _log_in(self, greeter: Greeter, startup: Startup) -> bool:
+        login, route, server = await greeter.log_in(startup)
+        if not login.ready:
+            return False
+        client = greeter.client
+        session = Session(self._context, login)
+        relay = Relay(self, session, route, client.transport, server.transport)
+        self._relays.add(relay)
+        if session.key:
+            self._by_key[session.key] = relay
+        client.resume()
+        server.resume()
+        if server.inbox.size:
+            relay.server_data(server.inbox.take_all())
+        if client.inbox.size:
+            relay.data_received(client.inbox.take_all())
+        if server.closed:
+            relay.report(session.server_closed)
+        if client.closed:
+            relay.report(session.client_closed)
+        return True
+
+    async def _forward_cancel(self, packet: bytes) -> None:
+        """Clients hold the server's real key, so any proxy can pass on any client's cancel."""
+        relay = self._by_key.get(packet[8:])
+        if relay is not None:
+            relay.report(relay.session.client_cancelled)
+        await self.canceller.forward(None if relay is None else relay.route, packet)
+
+
+class _Client(Leg):
+    def __init__(self, proxy: Proxy) -> None:
+        super().__init__(asyncio.Event())
+        self._proxy = proxy
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._proxy.spawn(self._proxy.greet(self), "login")
+
+
+def _refuse_if_served(path: str) -> None:
+    """Binding replaces a socket file, even one that a live server is listening on."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))

@@ -1,0 +1,105 @@
+"""How long a statement may take. Instants are on the caller's monotonic clock."""
+
+from math import inf
+
+from pgdeadline.policy.rule import Rule
+from pgdeadline.sql.statement import Kind, Statement, Tags
+
+
+class Transaction:
+    """What earlier statements have said about the transaction that they belong to."""
+
+    __slots__ = (
+        "began", "deadline", "due", "due_source", "idle_limit", "lock_timeout", "request_id",
+        "route", "tenant", "timeout_at", "traceparent",
+    )  # fmt: skip
+
+    def __init__(self, began: float) -> None:
+        self.began = began
+        self.deadline = inf  # the earliest `deadline` tag
+        self.timeout_at = inf  # when BEGIN's `timeout` runs out
+        self.lock_timeout: float | None = None
+        self.route: str | None = None
+        self.tenant: str | None = None
+        self.request_id: str | None = None
+        self.traceparent: str | None = None
+        self.due = inf  # the earliest of all its limits
+        self.due_source = ""
+        self.idle_limit = inf
+
+    def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
+        """A copy with a statement's tags, which count only once the statement is let through."""
+        new = Transaction(self.began)
+        new.deadline, new.timeout_at = self.deadline, self.timeout_at
+        new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
+        if tags.deadline is not None and tags.deadline - epoch < new.deadline:
+            new.deadline = tags.deadline - epoch
+        if tags.transaction_timeout is not None:
+            new.timeout_at = min(new.timeout_at, now + tags.transaction_timeout)
+        lock_timeout = tags.transaction_lock_timeout
+        new.lock_timeout = self.lock_timeout if lock_timeout is None else lock_timeout
+        new.route = tags.route or self.route
+        new.tenant = tags.tenant or self.tenant
+        new.request_id = tags.request_id or self.request_id
+        new.traceparent = tags.traceparent or self.traceparent
+        return new
+
+    def limit(self, rule: Rule) -> None:
+        """Brings `due` forward. Nothing ever puts it back."""
+        if self.deadline - rule.margin < self.due:
+            self.due, self.due_source = self.deadline - rule.margin, "the deadline tag"
+        if self.timeout_at < self.due:
+            self.due, self.due_source = self.timeout_at, "the timeout tag on BEGIN"
+        if self.began + rule.transaction < self.due:
+            self.due, self.due_source = self.began + rule.transaction, "the policy's transaction"
+        if rule.idle_in_transaction < self.idle_limit:
+            self.idle_limit = rule.idle_in_transaction
+
+
+class Budget:
+    """A statement's limits: a timeout from when its turn comes, and its transaction's deadline."""
+
+    __slots__ = ("lock", "lock_source", "rule", "timeout", "timeout_source", "transaction")
+
+    def __init__(self, rule: Rule, transaction: Transaction) -> None:
+        self.rule = rule
+        self.transaction = transaction
+        self.timeout = inf
+        self.timeout_source = ""
+        self.lock = inf  # inf leaves the rule's share of the budget
+        self.lock_source = "the policy's lock"
+
+    def left(self, turn: float, now: float) -> float:
+        timeout, deadline = self.timeout - (now - turn), self.transaction.due - now
+        return timeout if timeout < deadline else deadline
+
+    def lock_left(self, left: float) -> float:
+        return self.lock if self.lock < inf else left * self.rule.lock_share
+
+    def source(self, turn: float) -> str:
+        by_timeout = turn + self.timeout < self.transaction.due
+        return self.timeout_source if by_timeout else self.transaction.due_source
+
+
+def budget_for(
+    statement: Statement, transaction: Transaction, rule: Rule, spared: bool
+) -> Budget | None:
+    """None if nothing limits it. `spared`: the session has itself switched its timeout off."""
+    kind, tags = statement.kind, statement.tags
+    if kind is Kind.CLEANUP or kind is Kind.REPLICATION:
+        return None
+    budget = Budget(rule, transaction)
+    if tags is not None and tags.timeout is not None:
+        budget.timeout, budget.timeout_source = tags.timeout, "the timeout tag"
+    elif transaction.deadline == transaction.timeout_at == inf and kind is Kind.DATA and not spared:
+        budget.timeout, budget.timeout_source = rule.default, "the policy's default"
+    if rule.max < budget.timeout:
+        budget.timeout, budget.timeout_source = rule.max, "the policy's max"
+    lock = transaction.lock_timeout
+    if tags is not None and tags.lock_timeout is not None:
+        lock = tags.lock_timeout
+    if lock is None:
+        budget.lock = rule.lock
+    else:
+        budget.lock, budget.lock_source = lock, "the lock_timeout tag"
+    return None if budget.timeout == transaction.due == budget.lock == inf else budget

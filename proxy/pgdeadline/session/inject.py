@@ -1,0 +1,127 @@
+"""Puts a budget into the server ahead of a statement, by a method that leaves its result alone.
+
+No method is safe for every statement:
+
+- Our SQL ahead of a statement in autocommit makes an implicit block, in which VACUUM fails and
+  LOCK wrongly succeeds. `Statement.set_local` says where that is harmless.
+- Extended messages ahead of a Query in autocommit leave it uncommitted on Postgres 18, though it
+  reports success. So a Query gets a prefix, and extended messages get ours only with their
+  Execute in hand.
+- In a block SET LOCAL outlasts the statement, so the session's values are put back before
+  anything that should not have ours. SAVEPOINT is one of those, which is why ROLLBACK TO always
+  returns to the session's values.
+"""
+
+from math import inf
+from typing import Final
+
+from pgdeadline.policy.budget import Budget
+from pgdeadline.session import limits, requests
+from pgdeadline.session.limits import NONE, Pair, milliseconds
+from pgdeadline.session.prepared import UNSEEN
+from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
+from pgdeadline.session.state import State
+from pgdeadline.sql.statement import Command, SetLocal
+from pgdeadline.wire import messages
+from pgdeadline.wire.framing import HEADER, write_length
+
+_MAX_REPLAY: Final = 1 << 20
+_UNDOES_OURS: Final = (Command.ROLLBACK, Command.ROLLBACK_TO)
+
+
+def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
+    """Writes the client's message with the limits it should have. False if we must ask first."""
+    known = s.limits
+    budget = run.budget
+    wanted = NONE if budget is None else _wanted(s, run, budget, left)
+    commands: list[bytes] = []
+    if not (s.failed or run.statement is NOTHING or requests.first_command(run) in _UNDOES_OURS):
+        # A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects.
+        may_select = (
+            run.statement.takes_snapshot
+            or known.snapshot
+            or not (s.in_block or len(run.statement.commands) > 1)
+        )
+        if known.holds(wanted):
+            pass
+        elif s.runs and known.unread and known.applied != NONE:
+            return requests.wait(s)
+        elif may_select and known.may_call is None:
+            return _ask(s, run, Purpose.ASK_PRIVILEGE, limits.MAY_CALL, now)
+        elif may_select and known.may_call:
+            commands = known.compare_and_set(wanted)
+        # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
+        elif known.usable and (s.in_block or (run.simple and not s.unit_executed)):
+            if known.shown is None:
+                return _ask(s, run, Purpose.SHOW_LIMITS, limits.SHOW, now)
+            if budget is not None and left != budget.timeout:
+                lock = wanted[1] if budget.lock < inf else limits.step_down(wanted[1])
+                wanted = (limits.step_up(wanted[0]), lock)
+            commands = known.set_local(wanted, known.shown)
+        run.limits = known.applied
+    if budget is not None and not run.limits[1] and requests.first_command(run) is Command.OTHER:
+        s.context.tally.lock_budgets_skipped += 1
+    if commands:
+        _carry(s, run, commands, message)
+    else:
+        s.to_server.append(message)
+    return True
+
+
+def _wanted(s: State, run: Run, budget: Budget, left: float) -> Pair:
+    where = run.statement.set_local
+    if where is SetLocal.NEVER or not budget.rule.set_local or not (run.executes or run.streams):
+        return NONE
+    # A Query after an unsynced Execute does not commit on Postgres 18. With a prefix it would.
+    if not s.in_block and (where is SetLocal.IN_BLOCK or (run.simple and s.unit_executed)):
+        return NONE
+    lock = milliseconds(budget.lock_left(left))
+    # The server's timer would run on while the portal is suspended and the client thinks.
+    return (0 if run.row_limit and not run.ready else milliseconds(left)), lock
+
+
+def _ask(s: State, run: Run, purpose: Purpose, commands: list[bytes], now: float) -> bool:
+    """Sends a question of ours, on the clock of the statement that waits for the answer."""
+    if not s.runs:
+        question = requests.own_run(purpose, run)
+        question.simple = run.simple and not run.function_call and not s.unit_executed
+        question.budget = run.budget
+        s.turn = question.started = run.started
+        requests.send_own(s, question, commands, now)
+    return requests.wait(s)
+
+
+def _carry(s: State, run: Run, commands: list[bytes], message: bytes) -> None:
+    statement = run.statement
+    alone = not (s.in_block or s.unit_executed or s.runs)
+    if alone and run.ready and not run.streams and len(message) <= _MAX_REPLAY:
+        run.replay = message
+    if not run.simple or run.function_call or s.unit_executed:
+        wire, hidden = requests.as_extended(commands)
+        run.hidden += hidden
+        s.to_server += (wire, message)
+    # Should a Query of ours fail, the client's still runs: whatever follows its COMMIT would too.
+    elif s.in_block and not (statement.ends_transaction and len(statement.commands) > 1):
+        run.carrier, run.hidden = Carrier.QUERY, 1
+        s.to_server += (requests.as_query(commands), message)
+    else:
+        prefix = b";".join(commands) + b";"
+        for name in statement.executes:
+            # An error may point into the prepared text. A longer prefix tells the two apart.
+            prefix = prefix.ljust(s.statements.get(name, UNSEEN).size + 1)
+        run.carrier, run.hidden, run.shift = Carrier.PREFIX, len(commands), len(prefix)
+        length = write_length(len(message) - 1 + len(prefix))
+        s.to_server += (b"Q" + length + prefix, message[HEADER:])
+
+
+def absorb_in_pooler(s: State, run: Run, now: float) -> None:
+    """A timer that fires as a Query ends hits the next one, which in a pool is another client's.
+
+    A Sync in the same write takes that error before the pooler lets go of the connection.
+    """
+    statement = run.statement
+    if not (s.in_block or statement.copy_in):
+        s.to_server.append(messages.SYNC)
+        absorb = requests.own_run(Purpose.ABSORB)
+        absorb.ready = True
+        requests.push(s, absorb, now)

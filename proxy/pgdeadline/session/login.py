@@ -1,0 +1,144 @@
+"""From the first packet to the first ReadyForQuery. Credentials pass through untouched."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from construct import ConstructError
+
+from pgdeadline.session.prepared import NAME_BYTES
+from pgdeadline.wire import errors, framing, messages
+from pgdeadline.wire.framing import Inbox, ProtocolError
+
+MAX_STARTUP: Final = 10_000  # Postgres's own limit
+MAX_LOGIN_MESSAGE: Final = 65_540  # and its limit on a password or token
+
+_FALSE: Final = (b"f", b"fa", b"fal", b"fals", b"false", b"n", b"no", b"of", b"off", b"0")
+
+
+@dataclass(frozen=True, slots=True)
+class Startup:
+    """A StartupMessage, read as Postgres reads it."""
+
+    packet: bytes
+    parameters: dict[bytes, bytes]
+
+    @classmethod
+    def read(cls, packet: bytes) -> "Startup":
+        try:
+            message = messages.StartupMessage.parse(packet)
+        except ConstructError:
+            raise ProtocolError("invalid startup packet layout") from None
+        return cls(packet, {pair.name: pair.value for pair in message.parameters})
+
+    @property
+    def user(self) -> str:
+        return self._name(b"user")
+
+    @property
+    def database(self) -> str:
+        return self._name(b"database") or self.user
+
+    @property
+    def replication(self) -> bool:
+        return self.parameters.get(b"replication", b"0").lower() not in _FALSE
+
+    def _name(self, key: bytes) -> str:
+        return self.parameters.get(key, b"")[:NAME_BYTES].decode("utf-8", "replace")
+
+
+def take_first_packet(inbox: Inbox) -> tuple[int, bytes] | None:
+    """The request code or protocol version and the whole packet, once it is all here."""
+    if inbox.size < 4:
+        return None
+    buffer, start = inbox.gather(), inbox.position
+    size = framing.read_length(buffer, start)[0]
+    if not 8 <= size <= MAX_STARTUP + 4:
+        raise ProtocolError(f"invalid length of startup packet; the limit is {MAX_STARTUP} bytes")
+    if inbox.size < size:
+        return None
+    inbox.advance(start + size)
+    return framing.read_length(buffer, start + 4)[0], buffer[start : start + size]
+
+
+class Login:
+    """One attempt to log in. Bytes that it leaves in either inbox belong to the session."""
+
+    def __init__(self, startup: Startup, client_tls: bool, may_skip_password: bool) -> None:
+        self.startup = startup
+        self.to_server = [startup.packet]
+        self.to_client: list[bytes] = []
+        self.parameters: dict[bytes, bytes] = {}
+        self.key = b""  # the process id and the secret; some servers send none
+        self.ready = False
+        self.refused: bytes | None = None  # the SQLSTATE
+        self.untouched = True  # the client has been sent nothing but a refusal
+        self._client_tls = client_tls
+        self._may_skip_password = may_skip_password
+        self._asked = False
+        self._answer_due = False
+
+    def step(self, client: Inbox, server: Inbox) -> None:
+        """Raises ProtocolError."""
+        while not self.ready and self.refused is None:
+            if message := server.take_message(MAX_LOGIN_MESSAGE):
+                self._from_server(message)
+            # Only answers go through. A Query sent ahead must not run before the login is judged.
+            elif self._answer_due and (message := client.take_message(MAX_LOGIN_MESSAGE)):
+                if message[0] not in (framing.PASSWORD, framing.TERMINATE):
+                    raise ProtocolError(f"expected a password, got message type {message[0]}")
+                self._answer_due = False
+                self.to_server.append(message)
+            else:
+                return
+
+    def _from_server(self, message: bytes) -> None:
+        kind = message[0]
+        try:
+            if kind == framing.AUTHENTICATION:
+                message = self._authentication(message)
+            elif kind == framing.PARAMETER_STATUS:
+                note_parameter(self.parameters, message)
+            elif kind == framing.BACKEND_KEY:
+                self.key = message[framing.HEADER :]
+            elif kind == framing.READY:
+                self.ready = True
+        except ConstructError:
+            raise ProtocolError("the upstream sent a malformed message") from None
+        if kind == framing.ERROR:
+            self.refused = errors.read_fields(message).get(errors.CODE, b"")
+        else:
+            self.untouched = False
+        self.to_client.append(message)
+
+    def _authentication(self, message: bytes) -> bytes:
+        code = messages.Authentication.parse(message).code
+        if code == messages.AUTHENTICATION_OK:
+            self._answer_due = False
+            if self._asked or self._may_skip_password:
+                return message
+            self.refused = errors.INVALID_AUTHORIZATION
+            return errors.fatal(
+                self.refused,
+                "pgdeadline refuses a login that Postgres asked no password for",
+                "Postgres sees the proxy's address and OS user, not yours, "
+                "so a trust, peer or cert rule would admit everyone.",
+                "Require a password in pg_hba.conf, or set allow_passwordless.",
+            )
+        self._asked = True
+        self._answer_due = code != messages.AUTHENTICATION_SASL_FINAL
+        if code == messages.AUTHENTICATION_SASL and not self._client_tls:
+            # libpq takes an offer of channel binding on a plain connection for an attack.
+            offer = messages.AuthenticationSASL.parse(message).mechanisms
+            unbound = [name for name in offer if not name.endswith(b"-PLUS")]
+            return messages.AuthenticationSASL.build(mechanisms=unbound)
+        return message
+
+
+def note_parameter(parameters: dict[bytes, bytes], message: bytes) -> None:
+    """Keeps a ParameterStatus, if it is one of those that the proxy goes by."""
+    if message.startswith(_WATCHED, framing.HEADER):
+        status = messages.ParameterStatus.parse(message)
+        parameters[status.name] = status.value
+
+
+_WATCHED: Final = (b"client_encoding\0", b"standard_conforming_strings\0", b"application_name\0")

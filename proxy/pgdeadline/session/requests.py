@@ -1,0 +1,216 @@
+"""The queue of requests that the server has yet to answer, and the clock of the one it is on."""
+
+from math import inf
+from typing import Final
+
+from pgdeadline.session.run import Purpose, Run
+from pgdeadline.session.state import State
+from pgdeadline.session.tally import OK
+from pgdeadline.sql.statement import Command
+from pgdeadline.wire import messages
+from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, frame
+
+# Named, since the unnamed statement and portal are the client's: its Bind would run our SQL.
+NAME: Final = b"pgdeadline"
+CLOSE_OURS: Final = messages.Close.build(kind=b"S", name=NAME)
+_CLOSE_UNNAMED: Final = messages.Close.build(kind=b"S", name=b"")
+_RUN_OURS: Final = (
+    messages.Bind.build(portal=NAME, statement=NAME)
+    + messages.Execute.build(portal=NAME)
+    + messages.Close.build(kind=b"P", name=NAME)
+    + CLOSE_OURS
+)
+# The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
+_TIMER_SLACK: Final = 0.0035
+
+
+def push(s: State, run: Run, now: float) -> None:
+    """Notes a request whose bytes are in `to_server`."""
+    run.sent = now
+    runs = s.runs
+    runs.append(run)
+    s.idle_at = inf
+    s.limits.shown = None
+    if len(runs) == 1:
+        start(s, run, run.started or now)
+    if run.ready:
+        end_unit(s)
+    else:
+        s.unit_open = s.unflushed = True
+        if run.executes:
+            s.unit_executed = True
+        if run.executes or run.binds is not None:
+            s.unit_suspended = run.row_limit or not run.executes
+
+
+def end_unit(s: State) -> None:
+    """A Sync or a Query has been sent."""
+    s.ready_owed += 1
+    s.unit_open = s.unflushed = s.unit_executed = s.unit_steers = s.unit_suspended = False
+    if s.transaction is not None and not s.in_block:
+        s.transaction = None
+        s.limits.forget()
+
+
+def start(s: State, run: Run, turn: float) -> None:
+    """The client's earlier statements are done."""
+    run.started = turn
+    budget = run.budget
+    if budget is None:
+        return
+    run.cancel_at = run.due = due = min(turn + budget.timeout, budget.transaction.due)
+    limit = run.limits[0]
+    statement = run.statement
+    # The server's timer starts again at each command, and does not free a stalled COPY.
+    if (
+        limit
+        and len(statement.commands) == 1
+        and not statement.copy_in
+        and max(turn, run.sent) + limit / 1000 <= due + _TIMER_SLACK
+    ):
+        run.cancel_at = due + s.context.cancel_grace
+    if due < s.wake_at:
+        s.wake_at = due
+
+
+def pop(s: State, now: float) -> Run:
+    """The oldest request is answered."""
+    runs = s.runs
+    run = runs.popleft()
+    if run.ready:
+        s.ready_owed -= 1
+    if (s.draining or s.give_up_at < inf) and not s.client_gone:
+        s.draining = s.cancel_wanted = False
+        s.attention = True
+        if not s.cancel_in_flight:
+            s.give_up_at = inf
+    if runs:
+        start(s, runs[0], now)
+    return run
+
+
+def note_status(s: State, run: Run, status: int) -> None:
+    """Corrects our prediction by the ReadyForQuery that ended `run`."""
+    s.status = status
+    if s.ready_owed or s.unit_steers:
+        return
+    s.in_block, s.failed = status != IDLE, status == FAILED
+    if s.unit_open:
+        return
+    if status == IDLE:
+        s.transaction = None
+        if s.portals:
+            s.portals.clear()
+    elif run.outcome != OK and s.transaction is None:
+        s.transaction = run.transaction  # it failed short of its COMMIT
+    if status != IN_BLOCK:
+        s.limits.forget()
+
+
+def count(run: Run, now: float) -> None:
+    series = run.series
+    if series is not None and (run.executes or run.outcome != OK):
+        series.record(run.outcome, now - run.started)
+        run.series = None
+
+
+def rest(s: State, now: float) -> None:
+    """Nothing is running, so an open transaction is idle from now."""
+    transaction = s.transaction
+    if transaction is not None and not s.runs and (s.in_block or s.unit_executed):
+        due = transaction.due + s.context.cancel_grace
+        s.idle_at = min(due, now + transaction.idle_limit)
+        s.wake(s.idle_at)
+
+
+def flush(s: State) -> None:
+    """The server keeps its replies until it is asked, so without this we could wait forever."""
+    if s.unflushed:
+        s.to_server.append(messages.FLUSH)
+        s.unflushed = False
+
+
+def wait(s: State) -> bool:
+    """Holds the client's next message until the server has caught up. Always False: not sent."""
+    flush(s)
+    s.held = s.attention = True
+    return False
+
+
+def as_extended(commands: list[bytes]) -> tuple[bytes, int]:
+    """Our SQL as extended messages, and how many replies end them. Nothing stays prepared."""
+    # An error can leave the name behind, and a pooler can hand us such a connection.
+    parts = [CLOSE_OURS]
+    for sql in commands:
+        parts += (frame(b"P", NAME + b"\0" + sql + b"\0\0\0"), _RUN_OURS)
+    return b"".join(parts), 1 + 5 * len(commands)
+
+
+def as_query(commands: list[bytes]) -> bytes:
+    return frame(b"Q", b";".join(commands) + b"\0")
+
+
+def send_own(s: State, run: Run, commands: list[bytes], now: float) -> None:
+    """Sends a request of the proxy's. It ends the client's open unit only if `run.simple`."""
+    # A walsender takes no extended messages. Elsewhere a Query would destroy the unnamed statement.
+    if commands and (run.simple or s.replication):
+        run.simple = run.ready = True
+        s.to_server.append(as_query(commands))
+    else:
+        if commands:
+            wire, run.replies = as_extended(commands)
+            s.to_server.append(wire)
+        run.ready = not (commands and s.unit_open)
+        if run.ready:
+            s.to_server.append(messages.SYNC)
+        else:
+            s.unit_executed = True
+    push(s, run, now)
+    flush(s)
+
+
+def own_run(purpose: Purpose, subject: Run | None = None) -> Run:
+    run = Run()
+    run.purpose = purpose
+    run.subject = subject
+    return run
+
+
+def first_command(run: Run) -> Command | None:
+    commands = run.statement.commands
+    return commands[0] if commands else None
+
+
+def mirror(s: State, run: Run) -> None:
+    """Notes the names that a request makes or closes, as if it had succeeded."""
+    prepared = run.prepared
+    if prepared is not None:
+        if run.parses is not None:
+            run.undo = (run.parses, s.statements.get(run.parses))
+            s.statements[run.parses] = prepared
+        if run.binds is not None:
+            s.portals[run.binds] = prepared
+    elif run.closes is not None:
+        name = run.closes[1:]
+        if run.closes.startswith(b"S"):
+            run.undo = (name, s.statements.pop(name, None))
+        else:
+            s.portals.pop(name, None)
+
+
+def close_unnamed(s: State, run: Run, at: int) -> None:
+    """Catches up, at this place in `to_server`, on a refusal that destroyed the statement."""
+    if not run.simple:
+        s.to_server.insert(at, _CLOSE_UNNAMED)
+        run.hidden += 1
+    s.close_unnamed = run.function_call  # a Query destroys it anyway
+
+
+def undo(s: State, run: Run) -> None:
+    if run.undo is not None:
+        name, before = run.undo
+        if before is None:
+            s.statements.pop(name, None)
+        else:
+            s.statements[name] = before
+        run.undo = None

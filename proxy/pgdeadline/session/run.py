@@ -1,0 +1,95 @@
+"""One request to the server, with what is needed to recognise its replies."""
+
+from enum import Enum, auto
+from math import inf
+from typing import Final
+
+from pgdeadline.policy.budget import Budget, Transaction
+from pgdeadline.session.limits import NONE, Pair
+from pgdeadline.session.prepared import Prepared
+from pgdeadline.session.tally import OK, Series
+from pgdeadline.sql.statement import Kind, SetLocal, Statement
+
+# For messages that run no SQL: Close, Sync, and the proxy's own requests.
+NOTHING: Final = Statement(Kind.CLEANUP, SetLocal.NEVER, commands=())
+
+
+class Purpose(Enum):
+    """Whose request it is. The client sees no reply to any but its own."""
+
+    CLIENT = auto()
+    ASK_PRIVILEGE = auto()  # may we call set_config?
+    SHOW_LIMITS = auto()
+    SETTLE = auto()  # takes a timer that fired late, while the statement's success is held back
+    ABSORB = auto()  # the same, sent with the statement so that a pooler keeps the two together
+    FENCE = auto()  # finds out which Syncs a failed COPY has ignored
+    ROLL_BACK = auto()
+    CHAIN = auto()  # the BEGIN that ROLLBACK AND CHAIN owes after our own rollback
+    REPLAY = auto()  # the client's, but ours failed ahead of it: it is to be sent again
+
+
+class Carrier(Enum):
+    """How the proxy's SQL travels ahead of the client's."""
+
+    EXTENDED = auto()  # Parse, Bind and Execute under our own name, without Sync
+    PREFIX = auto()  # in front of the text of the client's Query
+    QUERY = auto()  # a Query of its own
+
+
+class Copy(Enum):
+    NONE = auto()
+    IN = auto()  # the server reads CopyData, and ignores Sync
+    DONE = auto()  # CopyDone or CopyFail is sent
+    BOTH = auto()  # replication
+
+
+class Run:
+    """A Query, a FunctionCall, or the Parse, Bind, Describe and Execute of one statement.
+
+    The defaults live on the class, so that making one costs next to nothing.
+    """
+
+    # What the client sent.
+    statement: Statement = NOTHING
+    text: bytes = b""
+    simple: bool = False  # Query or FunctionCall
+    function_call: bool = False
+    executes: bool = False
+    row_limit: bool = False
+    streams: bool = False  # its last message is too big to wait for
+    parses: bytes | None = None  # the name that it prepares
+    binds: bytes | None = None  # the portal that it makes
+    closes: bytes | None = None  # S or P, and a name
+    prepared: Prepared | None = None
+    # What the server owes.
+    replies: int = 0  # one for each extended message
+    ready: bool = False  # then a ReadyForQuery
+    purpose: Purpose = Purpose.CLIENT
+    hidden: int = 0  # replies to our SQL, which come first
+    carrier: Carrier = Carrier.EXTENDED
+    shift: int = 0  # the length of a prefix
+    copy: Copy = Copy.NONE
+    loose_syncs: int = 0  # sent during COPY
+    # To take back what it did to our mirror of the server, should it fail or be skipped.
+    undo: tuple[bytes, Prepared | None] | None = None
+    transaction: Transaction | None = None
+    in_block: bool = False
+    replay: bytes | None = None
+    # Its clock.
+    budget: Budget | None = None
+    limits: Pair = NONE  # asked of the server
+    sent: float = 0.0
+    started: float = 0.0
+    ended: float = 0.0
+    due: float = inf
+    cancel_at: float = inf
+    stopping: bool = False  # our timer has fired, or its client has left
+    cancels: int = 0  # sent by us
+    client_cancelled: bool = False
+    # How it ends.
+    series: Series | None = None
+    route: str = ""
+    outcome: int = OK
+    error: bytes | None = None  # to be shown in place of the server's answer
+    rows: tuple[bytes, ...] = ()  # of our own request
+    subject: "Run | None" = None  # the client's run that ours is about

@@ -1,0 +1,168 @@
+"""Everything that the parts of a session share. `session.py` explains how they fit together."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf
+
+from pgdeadline.policy.budget import Transaction
+from pgdeadline.policy.rule import Rule
+from pgdeadline.session.limits import Limits
+from pgdeadline.session.login import Login
+from pgdeadline.session.prepared import Prepared
+from pgdeadline.session.run import Run
+from pgdeadline.session.tally import Series, Tally
+from pgdeadline.sql.reader import StatementReader, dialect
+from pgdeadline.sql.statement import Statement
+from pgdeadline.wire.framing import IDLE, Inbox
+
+MAX_PID = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
+
+
+@dataclass(slots=True)
+class Context:
+    """What all sessions of a process share."""
+
+    cancel_grace: float = 0.05
+    give_up_after: float = 1.0
+    goodbye_grace: float = 0.25
+    epoch: float = 0.0  # Unix time minus `now`, which the caller keeps fresh
+    tally: Tally = field(default_factory=Tally)
+    rule: Rule = field(default_factory=Rule)
+
+
+class End(Enum):
+    """How to end the server's side. The client's side gets what was written, then closes."""
+
+    CLOSE = auto()
+    RESET = auto()  # the backend's next write fails, so nothing buffered behind it runs
+    RESET_AND_CANCEL = auto()
+
+
+class Passing(Enum):
+    """What becomes of the rest of a client's message that is too big to hold."""
+
+    FORWARD = auto()
+    DROP = auto()
+    REFRAME = auto()  # as whole CopyData messages, so that a CopyFail can follow at any time
+
+
+@dataclass(slots=True)
+class RolledBack:
+    """A transaction that the proxy has rolled back and the client has yet to end."""
+
+    transaction: Transaction
+    error: bytes
+    status: int  # as the client sees it
+    begin: bytes = b"BEGIN"  # starts one like it, for ROLLBACK AND CHAIN
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something for the log."""
+
+    message: str
+    fields: dict[str, object]
+
+
+class State:
+    __slots__ = (
+        "attention", "cancel_in_flight", "cancel_wanted", "client_gone", "close_unnamed",
+        "context", "dialect", "draining", "end", "events", "failed", "give_up_at", "goodbye_at",
+        "held", "held_reply", "idle_at", "in_block", "inbox", "key", "last_timed", "limits",
+        "parameters", "passing", "passing_left", "pid", "pooled", "portals", "read_ahead",
+        "reader", "ready_owed", "refusal", "replication", "replies", "reply_left", "rolled_back",
+        "route", "rule", "runs", "series", "skipping", "spared", "statements", "status",
+        "to_client", "to_server", "transaction", "turn", "unflushed", "unit_executed",
+        "unit_open", "unit_steers", "unit_suspended", "wake_at", "warned",
+    )  # fmt: skip
+
+    def __init__(self, context: Context, login: Login) -> None:
+        self.context = context
+        self.rule = context.rule
+        self.key = login.key
+        self.pid = int.from_bytes(login.key[:4])
+        # Poolers make up their keys. A wrong guess costs a little speed or tidiness, no more.
+        self.pooled = self.pid > MAX_PID
+        self.replication = login.startup.replication
+        self.parameters = login.parameters
+        self.spared = False
+        self.read_parameters()
+
+        # For the caller to act on.
+        self.to_client: list[bytes] = []
+        self.to_server: list[bytes] = []
+        self.wake_at = inf  # may be earlier than needed, never later
+        self.attention = False  # one of the five below has changed
+        self.held = False  # the client's next message has to wait
+        self.draining = False  # read the server even if the client is slow
+        self.cancel_wanted = False
+        self.events: list[Event] = []
+        self.end: End | None = None
+
+        # From the client.
+        self.inbox = Inbox()
+        self.passing = Passing.FORWARD
+        self.passing_left = 0
+        self.reader: StatementReader | None = None  # part way through a long text
+        self.read_ahead: Statement | None = None  # the next message's, so it is read only once
+        self.turn: float | None = None  # since when the next statement has waited on us alone
+        self.refusal: tuple[bytes, int] | None = None  # the next statement's error and outcome
+        self.client_gone = False
+        self.warned = False
+
+        # From the server.
+        self.replies = Inbox()
+        self.reply_left = 0  # of a row that streams
+        self.held_reply = b""
+        self.status = IDLE
+
+        # The server as it will be once it has done all that was sent.
+        self.runs: deque[Run] = deque()
+        self.ready_owed = 0
+        self.in_block = False
+        self.failed = False
+        self.skipping = False  # after an error, up to the client's Sync
+        self.unit_open = False  # extended messages since the last Sync or Query
+        self.unit_executed = False
+        self.unit_steers = False  # with a command that begins, ends or recovers a transaction
+        self.unit_suspended = False  # with a portal that is bound and not run to its end
+        self.unflushed = False
+        self.close_unnamed = False  # a refusal has destroyed it for the client, not in the server
+        self.statements: dict[bytes, Prepared] = {}
+        self.portals: dict[bytes, Prepared] = {}
+        self.limits = Limits()
+        self.transaction: Transaction | None = None
+        self.rolled_back: RolledBack | None = None
+        self.last_timed: Run | None = None
+
+        self.cancel_in_flight = False
+        self.give_up_at = inf
+        self.goodbye_at = inf
+        self.idle_at = inf
+
+    def read_parameters(self) -> None:
+        encoding = self.parameters.get(b"client_encoding", b"UTF8").decode("ascii", "replace")
+        standard = self.parameters.get(b"standard_conforming_strings") != b"off"
+        self.dialect = dialect(encoding, standard)
+        self.route = self.parameters.get(b"application_name", b"").decode("utf-8", "replace")
+        self.series: Series | None = None  # made on first use
+
+    def release(self, reply: bytes) -> bytes:
+        """The reply, behind the CommandComplete that was held back, if any."""
+        held, self.held_reply = self.held_reply, b""
+        return held + reply
+
+    def wake(self, at: float) -> None:
+        if at < self.wake_at:
+            self.wake_at = at
+
+    def log(self, message: str, **fields: object) -> None:
+        self.events.append(Event(message, {"backend_pid": self.pid, **fields}))
+        self.attention = True
+
+    def close(self, end: End, last_words: bytes = b"") -> None:
+        if last_words and not self.reply_left:
+            self.to_client.append(last_words)
+        self.end = end
+        self.attention = True

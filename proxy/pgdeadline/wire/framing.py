@@ -1,0 +1,123 @@
+"""Where messages start and end. Everything on the data path decides from the header."""
+
+from struct import Struct
+from typing import Final
+
+HEADER: Final = 5
+MAX_MESSAGE: Final = 0x3FFFFFFF  # Postgres's own limit
+
+# From the client.
+BIND: Final = 66  # B
+CLOSE: Final = 67  # C
+DESCRIBE: Final = 68  # D
+EXECUTE: Final = 69  # E
+FUNCTION_CALL: Final = 70  # F
+FLUSH: Final = 72  # H
+PARSE: Final = 80  # P
+QUERY: Final = 81  # Q
+SYNC: Final = 83  # S
+TERMINATE: Final = 88  # X
+COPY_FAIL: Final = 102  # f
+PASSWORD: Final = 112  # p
+# Both ways.
+COPY_DONE: Final = 99  # c
+COPY_DATA: Final = 100  # d
+# From the server.
+PARSE_COMPLETE: Final = 49  # 1
+BIND_COMPLETE: Final = 50  # 2
+CLOSE_COMPLETE: Final = 51  # 3
+NOTIFICATION: Final = 65  # A
+COMMAND_COMPLETE: Final = 67  # C
+DATA_ROW: Final = 68  # D
+ERROR: Final = 69  # E
+COPY_IN: Final = 71  # G
+EMPTY_QUERY: Final = 73  # I
+BACKEND_KEY: Final = 75  # K
+NOTICE: Final = 78  # N
+AUTHENTICATION: Final = 82  # R
+PARAMETER_STATUS: Final = 83  # S
+ROW_DESCRIPTION: Final = 84  # T
+FUNCTION_RESULT: Final = 86  # V
+COPY_BOTH: Final = 87  # W
+READY: Final = 90  # Z
+NO_DATA: Final = 110  # n
+PORTAL_SUSPENDED: Final = 115  # s
+# The status in ReadyForQuery.
+FAILED: Final = 69  # E
+IDLE: Final = 73  # I
+IN_BLOCK: Final = 84  # T
+
+_LENGTH: Final = Struct("!I")
+read_length: Final = _LENGTH.unpack_from
+write_length: Final = _LENGTH.pack
+
+
+class ProtocolError(Exception):
+    """The peer sent something that is not the Postgres protocol."""
+
+
+class Inbox:
+    """Bytes received and not yet dealt with. A message that arrives in pieces is joined once."""
+
+    __slots__ = ("buffer", "later", "need", "position", "size")
+
+    def __init__(self) -> None:
+        self.buffer = b""
+        self.position = 0
+        self.later: list[bytes] = []
+        self.size = 0
+        self.need = 0  # the size at which the next message is worth another look
+
+    def add(self, data: bytes) -> None:
+        if self.size:
+            self.later.append(data)
+        else:
+            self.buffer = data
+        self.size += len(data)
+
+    def gather(self) -> bytes:
+        """A buffer that holds everything, from `position` on."""
+        if self.later:
+            self.buffer = b"".join([self.buffer[self.position :], *self.later])
+            self.position = 0
+            self.later.clear()
+        return self.buffer
+
+    def advance(self, position: int) -> None:
+        """Drops the gathered bytes before `position`."""
+        self.size = len(self.buffer) - position
+        if self.size > 0:
+            self.position = position
+        else:
+            self.buffer = b""
+            self.size = self.position = 0
+
+    def put_back(self, data: bytes) -> None:
+        self.buffer = data + self.gather()[self.position :]
+        self.size = len(self.buffer)
+        self.position = self.need = 0
+
+    def take_message(self, limit: int) -> bytes | None:
+        """The next message if it is all here, for use off the data path."""
+        if self.size < max(HEADER, self.need):
+            return None
+        buffer, start = self.gather(), self.position
+        size = 1 + read_length(buffer, start + 1)[0]
+        if not HEADER <= size <= limit:
+            raise ProtocolError(f"invalid message length {size - 1}; the limit here is {limit}")
+        if size > self.size:
+            self.need = size
+            return None
+        self.need = 0
+        self.advance(start + size)
+        return buffer[start : start + size]
+
+    def take_all(self) -> bytes:
+        rest = self.gather()[self.position :]
+        self.advance(len(self.buffer))
+        self.need = 0
+        return rest
+
+
+def frame(kind: bytes, body: bytes) -> bytes:
+    return kind + write_length(len(body) + 4) + body
