@@ -25,12 +25,12 @@ _HBA = "local all all scram-sha-256\nhost all all 127.0.0.1/32 scram-sha-256\n"
 _START_TIMEOUT = 60.0
 _PORT_ATTEMPTS = 5
 
-# Waits until its input ends, which it does however we exit, `kill -9` included. The second try
-# is for an initdb that was still writing.
+# Waits until its input ends, which it does however we exit, `kill -9` included. The retries
+# are for an initdb that was still writing.
 _JANITOR = """
 read -r _
 "$1" stop --mode=immediate --pgdata="$2/data"
-rm -rf "$2" || { sleep 3; rm -rf "$2"; }
+for _ in 1 2 3 4 5; do rm -rf "$2" && break; sleep 1; done
 """
 
 
