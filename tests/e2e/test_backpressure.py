@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.e2e.helpers import SLEEP, timeout
+from tests.support.wait import wait_until
 from tests.support.wire import COPY_DONE, SYNC, copy_data, extended, query
 
 MB = 1 << 20
@@ -54,3 +55,11 @@ def test_a_stalled_client_does_not_hold_up_others(client, proxied, shop):
     client.send(query("SELECT repeat('x', 100000) FROM generate_series(1, 10000)"))
     shop.wait_for(client.pid, "wait_event = 'ClientWrite'")
     assert proxied().value("SELECT 1") == "1"
+
+
+def test_a_budget_frees_a_backend_that_is_blocked_writing(client, shop):
+    sql = "SELECT repeat('x', 8000000) FROM generate_series(1, 100)"
+    client.send(query(timeout("500ms") + sql))
+    shop.wait_for(client.pid, "state = 'active'")
+    active = f"SELECT FROM pg_stat_activity WHERE pid = {client.pid} AND state = 'active'"
+    wait_until(lambda: not shop.observer.run(active), 5)

@@ -28,13 +28,13 @@ from tests.support.wire import (
     query,
 )
 
-SOON = timeout("100ms")
+SOON = timeout("50ms")
 INSERT = "INSERT INTO items VALUES (10, 'ten')"
 SLOW_INSERT = "INSERT INTO items SELECT 11, pg_sleep(30)::text"
 
 
 def test_a_timeout_stops_the_statement_and_undoes_its_work(client, send, shop):
-    with takes(0.09):
+    with takes(0.049):
         assert_timed_out(send(client, SOON + SLOW_INSERT))
     assert shop.added() == []
     assert send(client, "SELECT 1").value == "1"
@@ -132,11 +132,11 @@ def test_the_detail_warns_when_part_of_a_query_may_have_committed(client, shop):
 
 
 @pytest.mark.parametrize("sync", [b"", SYNC], ids=["one-sync", "a-sync-each"])
-@pytest.mark.parametrize("sql", ["SELECT pg_sleep(0.15)", "DO 'BEGIN PERFORM pg_sleep(0.15); END'"])
-def test_each_execute_of_a_pipeline_has_its_own_timeout(client, sync, sql):
-    flight = (extended(timeout("500ms") + sql) + sync) * 4 + SYNC
-    replies = client.ask(flight, count=5 if sync else 1)
-    assert (replies.errors, len(replies.commands)) == ([], 4)
+def test_each_execute_of_a_pipeline_has_its_own_timeout(client, sync):
+    texts = ["SELECT pg_sleep(0.1)"] * 5 + ["DO 'BEGIN PERFORM pg_sleep(0.1); END'"]
+    flight = b"".join(extended(timeout("400ms") + sql) + sync for sql in texts) + SYNC
+    replies = client.ask(flight, count=7 if sync else 1)
+    assert (replies.errors, len(replies.commands)) == ([], 6)
 
 
 def test_a_timeout_in_a_batch_undoes_the_batch_and_spares_the_next(client, shop):
@@ -185,7 +185,7 @@ def test_sql_level_execute_of_a_parsed_statement_keeps_its_tags(client):
 
 @pytest.mark.parametrize("sql", ["DO $$ BEGIN PERFORM pg_sleep(30); END $$", "CALL nap()"])
 def test_the_proxys_own_timer_stops_do_and_call(client, send, sql):
-    with takes(0.09):
+    with takes(0.049):
         replies = send(client, SOON + sql)
     assert_timed_out(replies)
     assert "commit" in replies.error["D"].lower()
@@ -197,14 +197,14 @@ def test_the_proxys_own_timer_stops_do_and_call(client, send, sql):
 )
 def test_the_proxys_own_timer_stops_maintenance(client, send, direct, sql):
     direct().run("BEGIN; LOCK orders")
-    with takes(0.09):
+    with takes(0.049):
         assert_timed_out(send(client, SOON + sql))
 
 
 @pytest.mark.parametrize("end", [describe_statement() + FLUSH, SYNC], ids=["flush", "sync"])
 def test_a_parse_sent_alone_is_stopped_while_it_waits_for_a_lock(client, direct, end):
     direct().run("BEGIN; LOCK items")
-    with takes(0.09):
+    with takes(0.049):
         replies = client.ask(parse(SOON + "SELECT * FROM items") + end, until="E")
     replies += client.ask(b"" if end == SYNC else SYNC)
     assert_timed_out(replies)
@@ -233,10 +233,10 @@ def test_a_lock_budget_ends_a_lock_wait(client, direct, sql, tag):
             assert replies.error["D"].startswith("pgdeadline:")
 
 
-def test_a_lock_wait_gets_most_of_the_budget_by_default(client, send, direct):
+def test_a_lock_wait_gets_most_of_the_budget_by_default(client, direct):
     direct().run("BEGIN; UPDATE items SET name = 'held'")
     with takes(0.85):
-        assert send(client, timeout("1s") + "DELETE FROM items").sqlstates == ["55P03"]
+        assert client.extended(timeout("1s") + "DELETE FROM items").sqlstates == ["55P03"]
 
 
 def test_nowait_is_not_blamed_on_a_budget(client, send, direct):
@@ -281,7 +281,7 @@ def test_budgets_work_without_the_right_to_call_set_config(proxied, shop, send, 
         revoke()
         assert send(client, timeout("20s") + INSERT).commands == ["INSERT 0 1"]
         assert shop.added() == [10]
-        with takes(0.09):
+        with takes(0.049):
             assert_timed_out(send(client, SOON + SLEEP))
         client.run("BEGIN")
         assert send(client, timeout("20s") + "SELECT 1").value == "1"
@@ -298,3 +298,33 @@ def test_a_budget_that_ends_with_its_statement_never_hits_the_next(client, send,
         replies = send(client, f"{timeout('5ms')} SELECT pg_sleep({0.003 + step / 15_000})")
         assert replies.sqlstates in ([], ["57014"])
         assert client.query("COMMIT" if in_block else "SELECT 1").errors == []
+
+
+@pytest.mark.parametrize(
+    "sql", ["INSERT INTO slow_to_commit VALUES (30)", f"DECLARE c CURSOR WITH HOLD FOR {SLEEP}"]
+)
+def test_slow_work_in_an_implicit_commit_is_stopped(client, send, sql):
+    assert_timed_out(send(client, SOON + sql))
+
+
+def test_a_wait_for_a_safe_snapshot_is_stopped(client, send, direct):
+    direct().run(f"BEGIN ISOLATION LEVEL SERIALIZABLE; {INSERT}")
+    client.run("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY DEFERRABLE")
+    assert_timed_out(send(client, SOON + "SELECT 1"), status="E")
+
+
+def test_a_later_step_of_a_suspended_portal_is_stopped(client):
+    sql = timeout("300ms") + "SELECT pg_sleep(n) FROM unnest(ARRAY[0, 30]) n"
+    client.ask(parse(sql) + bind(portal="c") + execute("c", rows=1) + FLUSH, until="s")
+    replies = client.ask(execute("c", rows=1) + FLUSH, until="E")
+    replies += client.ask(SYNC)
+    assert_timed_out(replies)
+
+
+def test_deadlines_do_not_crowd_out_pg_stat_statements(client, postgres):
+    count = "SELECT count(*) FROM pg_stat_statements WHERE query ~ 'set_config|SET LOCAL'"
+    postgres.sql("SELECT pg_stat_statements_reset()")
+    for step in range(100):
+        for sql in ["SELECT 1", "BEGIN", "LOCK orders", "SELECT 1", "COMMIT"]:
+            client.run(deadline_in(20 + step / 100) + sql)
+    assert 0 < postgres.value(count) < 20

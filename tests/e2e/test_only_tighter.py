@@ -9,7 +9,7 @@ from tests.support.wire import SYNC, extended, function_call, query
 LOOSE = timeout("1min")
 STRICT = [("7s", "3s")]
 OWN = [("10min", "5min")]
-SET_CONFIG = 2078  # the function's fixed OID
+CURRENT_SETTING, SET_CONFIG = 2077, 2078  # fixed OIDs of built-in functions
 
 
 def set_both(template, limits=STRICT):
@@ -168,7 +168,7 @@ def test_a_budget_ends_with_its_statement(client, send, script):
     if replies.status == "E":  # a busy machine may use up the budget
         client.run("ROLLBACK")
     assert send(client, "SHOW statement_timeout").value == "10min"
-    assert send(client, LIMITS + ", pg_sleep(0.12)").rows == [(*OWN[0], "")]
+    assert send(client, LIMITS + ", pg_sleep(0.06)").rows == [(*OWN[0], "")]
 
 
 @pytest.mark.parametrize("begin", ["", "BEGIN"], ids=["autocommit", "block"])
@@ -190,3 +190,17 @@ def test_a_short_budget_does_not_shrink_the_next_of_its_batch(client):
     flight = extended(timeout("2s") + "DELETE FROM orders") + extended(LOOSE + LIMITS) + SYNC
     statement, lock = map(milliseconds, client.ask(flight).rows[0])
     assert statement > lock > 45_000
+
+
+def test_a_budget_ends_with_a_query_that_leaves_a_block_open(proxied, send):
+    client = proxied(statement_timeout="10min", lock_timeout="5min")
+    assert client.query(LOOSE + "SELECT 1; BEGIN; SELECT 2").status == "T"
+    assert send(client, LIMITS).rows == OWN
+
+
+def test_a_budget_does_not_reach_a_function_call(proxied):
+    client = proxied(statement_timeout="10min")
+    client.run("BEGIN")
+    client.run(LOOSE + "SELECT 1")
+    replies = client.ask(function_call(CURRENT_SETTING, "statement_timeout"))
+    assert replies.of("V")[0].body.endswith(b"10min")

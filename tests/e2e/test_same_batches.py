@@ -303,3 +303,18 @@ def test_a_long_batch_of_small_inserts_stops_at_its_error(same):
         for keys in [range(10, 1500), [*range(2000, 2700), 1, *range(3000, 3700)]]:
             flight = b"".join(run("", str(key), "x") for key in keys)
             client.ask(parse(tag(INSERT)) + flight + SYNC)
+
+
+def test_a_failed_parse_does_not_undo_the_parse_sent_behind_it(same):
+    @same
+    def _(client, tag):
+        client.ask(parse(tag(COUNT)) + SYNC)
+        client.ask(parse("SELECT nope") + SYNC + parse("VACUUM orders") + SYNC, count=2)
+        assert client.ask(run() + SYNC).commands == ["VACUUM"]
+
+
+def test_a_query_inside_a_batch_destroys_the_unnamed_statement(same):
+    @same
+    def _(client, tag):
+        client.ask(extended(tag(INSERT), "10", "x") + query(tag(COUNT)) + SYNC, count=2)
+        assert client.ask(run("", "11", "x") + SYNC).sqlstates == ["26000"]

@@ -105,6 +105,7 @@ STATEMENTS = {
     "several-with-vacuum": "SELECT 1; VACUUM orders",
     "several-after-rollback": "ROLLBACK; INSERT INTO items VALUES (10, 'ten')",
     "several-set-isolation": "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT 1",
+    "several-begin-isolation": "BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT 1; COMMIT",
     "pool-reset": "SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL;",
 }
 
@@ -113,7 +114,8 @@ STATEMENTS = {
 def test_a_statement_gets_the_replies_of_a_direct_connection(same, sql):
     @same
     def _(client, tag):
-        for shape in SHAPES:
+        # Without a tag the proxy only relays, so one shape for each protocol will do.
+        for shape in SHAPES if tag("") else [simple, unnamed]:
             shape(client, tag(sql))
             client.look_from_outside()
             client.start_over()
@@ -161,8 +163,10 @@ def test_a_transaction_can_still_choose_its_isolation_and_snapshot(same, shape, 
 
     @same
     def _(client, tag):
+        shape(client, tag("DECLARE held CURSOR WITH HOLD FOR SELECT 1"))
         shape(client, tag("BEGIN"))
-        shape(client, tag("SHOW work_mem"))
+        for sql in ["SHOW work_mem", "FETCH held", "NOTIFY x", "SET CONSTRAINTS ALL IMMEDIATE", ""]:
+            shape(client, tag(sql))
         shape(client, tag("LOCK TABLE items IN ACCESS SHARE MODE"))
         shape(client, tag("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
         shape(client, tag(f"SET TRANSACTION SNAPSHOT '{snapshot}'"))
