@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILED := build/compiled
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
 .PHONY: demo test lint bench servers
@@ -19,8 +20,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m tests.bench $(ARGS)
+bench: $(COMPILED)
+	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m tests.bench $(ARGS)
+
+# What `pip install .` gives. The install in the virtual environment is editable, so plain Python.
+$(COMPILED): $(VENV)/.dev setup.py $(shell find proxy -name '*.py')
+	rm -rf $@ build/lib*
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ .
 
 # Ahead of pytest, so that a slow download counts against no test's time limit.
 servers: $(VENV)/.dev

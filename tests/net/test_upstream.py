@@ -353,7 +353,7 @@ def test_a_cancel_at_any_step_leaks_no_socket(sslmode):
                     break
             assert 2 < len(cancelled) < 1000
             async with asyncio.timeout(20):
-                while len(os.listdir("/dev/fd")) > before:  # noqa: ASYNC110
+                while len(os.listdir("/dev/fd")) > before:
                     await asyncio.sleep(0.01)
         assert errors == []
 

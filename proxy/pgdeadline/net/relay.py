@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Coroutine
 from math import inf
 from time import monotonic
-from typing import Final, Protocol
+from typing import Final, Protocol, cast
 
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.upstream import Route
@@ -35,13 +35,8 @@ class Host(Protocol):
     def ended(self, relay: "Relay") -> None: ...
 
 
-class Relay(asyncio.Protocol):
-    """Also the protocol of the client's socket."""
-
-    __slots__ = (
-        "_armed", "_cancelling", "_client", "_client_full", "_client_paused", "_host", "_loop",
-        "_probe", "_server", "_server_full", "_server_paused", "_timer", "route", "session",
-    )  # fmt: skip
+class Relay:
+    """Also the protocol of the client's socket. It has no base class, so that it compiles well."""
 
     def __init__(
         self,
@@ -63,8 +58,8 @@ class Relay(asyncio.Protocol):
         self._armed = inf
         self._timer: asyncio.Handle | None = None
         self._probe: asyncio.Handle | None = None
-        client.set_protocol(self)
-        server.set_protocol(_ServerLeg(self))
+        client.set_protocol(cast(asyncio.Protocol, self))
+        server.set_protocol(cast(asyncio.Protocol, _ServerLeg(self)))
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -226,12 +221,13 @@ class Relay(asyncio.Protocol):
         self._close(session.end)
 
 
-class _ServerLeg(asyncio.Protocol):
-    __slots__ = ("_relay", "data_received")
-
+class _ServerLeg:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
-        self.data_received = relay.server_data  # type: ignore[method-assign]
+        self.data_received = relay.server_data
+
+    def eof_received(self) -> bool:
+        return False
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._relay.report(self._relay.session.server_closed)

@@ -77,8 +77,17 @@ class Budget:
         return self.lock if self.lock < inf else left * self.rule.lock_share
 
     def source(self, turn: float) -> str:
-        by_timeout = turn + self.timeout < self.transaction.due
-        return self.timeout_source if by_timeout else self.transaction.due_source
+        return self.timeout_source if self._by_timeout(turn) else self.transaction.due_source
+
+    def whole(self, turn: float) -> float:
+        """The time that its source allowed: for a deadline, to the whole transaction."""
+        transaction = self.transaction
+        return (
+            self.timeout if self._by_timeout(turn) else max(0, transaction.due - transaction.began)
+        )
+
+    def _by_timeout(self, turn: float) -> bool:
+        return turn + self.timeout < self.transaction.due
 
 
 def budget_for(

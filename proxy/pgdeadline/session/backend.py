@@ -42,6 +42,7 @@ _ENDS_OURS: Final = {
     Carrier.PREFIX: frozenset(b"C"),
     Carrier.QUERY: frozenset(b"Z"),
 }
+_ENDED: Final = (b"COMMIT\0", b"ROLLBACK\0")
 # A limit with less than this to spare could catch our next SET on a busy server.
 _TIGHT: Final = 0.025
 
@@ -123,6 +124,12 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
         return _ready(s, run, data[stop - 1], now)
     if run.error is not None:
         return b""
+    if (
+        kind == COMMAND_COMPLETE
+        and run.statement.ends_transaction
+        and data.startswith(_ENDED, start + HEADER)
+    ):
+        run.transaction = None  # should the rest of the Query fail, this one is over all the same
     if kind == COMMAND_COMPLETE and run.budget is not None and run.ready and _is_late(run, now):
         # It may yet turn out to have failed, or to have an unknown outcome.
         earlier, s.held_reply = s.held_reply, data[start:stop]
@@ -134,9 +141,13 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
     elif not run.simple and kind in ENDS_EXTENDED:
         if kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE:
             run.undo = None
+            if run.prepared is not None:
+                run.prepared.pending = False
         run.replies -= 1
         if not run.replies and not run.ready:
             _finish(s, requests.pop(s, now), now)
+            if kind == COMMAND_COMPLETE and not s.runs:
+                s.unit_suspended = False
             requests.rest(s, now)
     return s.release(data[start:stop]) if s.held_reply else None
 
@@ -176,7 +187,7 @@ def _ready(s: State, run: Run, status: int, now: float) -> bytes | None:
             _settle(s, run, instead or messages.READY[status], now)
             return b""
         if status == IDLE and spare < 0.001 and not s.pooled:
-            requests.send_own(s, requests.own_run(Purpose.ABSORB), [], now)
+            requests.send_own(s, requests.own_run(Purpose.ABSORB), (), now)
     _finish(s, run, now)
     if s.transaction is not None:
         requests.rest(s, now)
@@ -189,7 +200,8 @@ def _settle(s: State, run: Run, replies: bytes, now: float) -> None:
     settle = requests.own_run(Purpose.SETTLE, run)
     settle.replay = replies
     may_restore = limits.may_call and limits.snapshot and limits.applied != NONE
-    requests.send_own(s, settle, limits.compare_and_set(NONE) if may_restore else [], now)
+    requests.send_own(s, settle, limits.select(NONE, now) if may_restore else (), now)
+    limits.trusted_until = 0.0
     watchdog.bound_own_request(s)
     _follow_names(s, run)
 
@@ -207,5 +219,5 @@ def _finish(s: State, run: Run, now: float) -> None:
 
 def _follow_names(s: State, run: Run) -> None:
     statement = run.statement
-    if (statement.prepares or statement.deallocates) and run.executes and run.outcome == OK:
-        apply_sql(s.statements, statement, run.text)
+    if (statement.prepares or statement.deallocates) and run.executes:
+        apply_sql(s.statements, statement, run.text, run.outcome == OK)

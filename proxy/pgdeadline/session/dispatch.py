@@ -16,8 +16,8 @@ from pgdeadline.session.refuse import refuse
 from pgdeadline.session.requests import first_command, wait
 from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
 from pgdeadline.session.state import State
-from pgdeadline.session.tally import ERROR, EXPIRED, OK, Series
-from pgdeadline.sql.statement import Command, SetLocal, Statement
+from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED, OK, Series
+from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement
 from pgdeadline.wire import errors
 
 MAX_IN_FLIGHT: Final = 10_000  # further requests wait in the client's socket
@@ -78,14 +78,14 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
                 s.transaction = transaction
             return refuse(s, run, refusal, outcome, now)
 
-    # Seeing each reply as it happens tells us whose timer runs, and whether a COMMIT does.
-    if s.unflushed and (careful or statement.commits or (runs and runs[-1].statement.commits)):
-        requests.flush(s)
+    if careful:
+        requests.flush(s)  # seeing each reply as it happens tells us whose timer runs
     ahead = len(s.to_server)
     if s.rolled_back is not None:
         rolled_back.revive(s, s.rolled_back, run)
         s.to_server.append(message)
     elif not careful:
+        s.limits.trusted_until = 0.0
         s.to_server.append(message)
     elif not inject.send(s, run, message, left, now):
         return False
@@ -95,8 +95,7 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     s.turn = None
     run.in_block = s.in_block
     run.transaction = s.transaction if first_command(run) in _ENDS else transaction
-    if not run.simple:
-        requests.mirror(s, run)
+    requests.mirror(s, run)
     if run.executes:
         s.transaction = transaction
         if statement.tags is not None and statement.tags.problem is not None:
@@ -123,6 +122,9 @@ def _runs_alone(s: State, run: Run) -> bool:
         or statement.deallocates
     ):
         return True
+    # A COMMIT is never cancelled, so we must always know whether it is the one that runs.
+    if run.is_commit() or (last.is_commit() and run.statement is not NOTHING):
+        return True
     if run.parses and run.parses in s.statements:
         return True
     return len(s.runs) >= MAX_IN_FLIGHT
@@ -132,6 +134,9 @@ def _may_follow(s: State, run: Run, careful: bool) -> bool:
     last = s.runs[-1]
     before = last.budget
     if s.ready_owed:
+        prepared = run.prepared
+        if prepared is not None and prepared.pending and run.parses is None:
+            return False  # if its Parse is skipped, the name means another statement
         # Behind a pooler a cancel needs our link alive, and then only one unit can be stopped.
         return not (careful or before is not None or s.pooled)
     if before is None and not careful:
@@ -218,8 +223,11 @@ def _may_be_refused(s: State, run: Run, now: float) -> bool:
 
 
 def _refusal(s: State, run: Run, left: float, now: float) -> tuple[bytes | None, int]:
-    if s.refusal is not None:
-        return s.refusal
+    refusal = s.refusal
+    if refusal is not None:
+        if refusal[1] != CLIENT_CANCEL or run.statement.kind is not Kind.CLEANUP:
+            return refusal
+        s.refusal = None
     if run.error is not None:
         return run.error, ERROR
     budget = run.budget

@@ -19,7 +19,7 @@ def on_notice(s: State, message: bytes, now: float) -> bytes | None:
     if run is not None:
         if run.purpose is not Purpose.CLIENT or (run.hidden and run.carrier is not Carrier.PREFIX):
             return b""
-        if message.endswith(_STANDBY_WAIT, 0, -1) and (run.cancels or _timer_fired(s, run, now)):
+        if message.endswith(_STANDBY_WAIT, 0, -1) and (s.stopped or _timer_fired(s, run, now)):
             # The server goes on to report success, for a commit that no standby has.
             run.outcome = TIMEOUT
             s.log("a cancel cut short the wait for a synchronous standby", route=run.route)
@@ -37,7 +37,8 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
     if errors.is_fatal(fields):
         watchdog.server_lost(s, now)
         return s.release(message)
-    s.limits.unread = False
+    # It may have skipped our SQL, or our Close.
+    s.limits.unread, s.limits.trusted_until, s.name_in_doubt = False, 0.0, True
     if not s.runs:
         # A timer that fired as the last statement of an open unit ended.
         s.skipping = s.unit_open
@@ -46,6 +47,7 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
     if run.purpose is not Purpose.CLIENT:
         return _on_own_error(s, run, fields, message, now)
 
+    s.close_unnamed |= run.borrows_unnamed and run.hidden != 0
     if run.hidden and fields.get(CODE) == errors.INSUFFICIENT_PRIVILEGE:
         s.limits.may_call = False
         if run.replay is not None:
@@ -75,10 +77,10 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
         run.copy = Copy.DONE
     if run.loose_syncs:
         _fence(s, run, now)
-    elif run.ready:
-        requests.undo(s, run)
-    else:
+    elif not run.ready:
         _skip_unit(s, run, now)
+    elif not run.simple:
+        requests.undo(s, run)
     return s.release(reply)
 
 
@@ -93,18 +95,28 @@ def explain(s: State, run: Run, fields: Fields, message: bytes, now: float) -> b
             return wording.lock_timed_out(fields, run, run.budget)
     elif code == errors.QUERY_CANCELED:
         by_request = b"user request" in text
-        # In a pipeline the error of a statement that ended late lands on the next one.
-        earlier = s.last_timed if s.last_timed is not None and not s.last_timed.ready else run
-        for suspect in (run, earlier):
-            fired = interrupted and not by_request and _timer_fired(s, suspect, now)
-            if suspect.budget is not None and (suspect.stopping or fired):
-                run.outcome = TIMEOUT
-                return wording.timed_out(fields, suspect, suspect.budget)
+        culprit = run if run.stopping else s.stopped
+        if culprit is None and interrupted and not by_request:
+            culprit = _timer_owner(s, run, text, now)
+        if culprit is not None and culprit.budget is not None:
+            run.outcome = TIMEOUT
+            return wording.timed_out(fields, culprit, culprit.budget)
         if by_request or run.client_cancelled:
             run.outcome = CLIENT_CANCEL
         elif interrupted:
             run.outcome = TIMEOUT  # by a limit of the session's own
     return message
+
+
+def _timer_owner(s: State, run: Run, text: bytes, now: float) -> Run | None:
+    """The statement whose limit fired in the server, if that limit was ours."""
+    # In a pipeline the error of a statement that ended late lands on the next one.
+    earlier = s.last_timed
+    if _timer_fired(s, run, now):
+        return run
+    if earlier is not None and not earlier.ready and _timer_fired(s, earlier, earlier.ended):
+        return earlier
+    return run if b"statement timeout" in text and s.limits.ours(0, run.limits[0]) else None
 
 
 def _timer_fired(s: State, run: Run, now: float) -> bool:
@@ -126,7 +138,6 @@ def _on_own_error(s: State, run: Run, fields: Fields, message: bytes, now: float
     subject = run.subject
     if subject is not None and run.error is None:
         subject.stopping |= run.stopping
-        subject.due = min(subject.due, run.due)
         run.error = explain(s, subject, fields, message, now)
     run.outcome = ERROR
     run.error = run.error or message
@@ -151,13 +162,18 @@ def _skip_unit(s: State, failed: Run, now: float) -> None:
             failed.ready = True
             s.ready_owed += 1
             break
+    first: dict[bytes, Run] = {}
     for run in reversed(skipped):
+        if run.undo is not None:
+            first[run.undo[0]] = run
+    for run in first.values():
         requests.undo(s, run)
     if not failed.ready:
         requests.count(requests.pop(s, now), now)
         s.skipping = s.unit_open = True
-        s.in_block = s.failed = failed.in_block
-        s.transaction = failed.transaction if failed.in_block else None
+        # A COMMIT that fails ends the block all the same.
+        s.in_block = s.failed = failed.in_block and not (failed.is_commit() and failed.replies == 1)
+        s.transaction = failed.transaction if s.in_block else None
         s.last_timed = None
         s.limits.forget()
         requests.rest(s, now)

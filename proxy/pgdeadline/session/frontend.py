@@ -79,7 +79,7 @@ def pump(s: State, now: float) -> None:
         position = stop
     inbox.advance(position)
     # A timer can be trusted only if the end of its statement will show.
-    if s.unflushed and s.runs and s.runs[-1].budget is not None:
+    if s.unflushed and s.runs and (s.runs[-1].budget is not None or s.transaction is not None):
         requests.flush(s)
 
 
@@ -156,7 +156,7 @@ def _message(s: State, buffer: bytes, start: int, end: int, now: float) -> int:
 def _extended(s: State, run: Run, buffer: bytes, position: int, end: int, now: float) -> int:
     """Reads Parse, Bind, Describe and Execute as far as they are about one statement.
 
-    Nothing is lost by waiting for what follows them: the server would not answer before it.
+    It waits for an Execute, Flush or Sync, as the client must send one to be sure of an answer.
     """
     while True:
         if end - position < HEADER:

@@ -17,15 +17,18 @@ from typing import Final
 
 from pgdeadline.policy.budget import Budget
 from pgdeadline.session import limits, requests
-from pgdeadline.session.limits import NONE, Pair, milliseconds
+from pgdeadline.session.limits import NONE, Commands, Pair, milliseconds
 from pgdeadline.session.prepared import UNSEEN
 from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
 from pgdeadline.session.state import State
+from pgdeadline.sql.calls import is_plain_select
 from pgdeadline.sql.statement import Command, SetLocal
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import HEADER, write_length
 
 _MAX_REPLAY: Final = 1 << 20
+_READS_OWN_TEXT: Final = b"current_query"  # it would return our prefix
+_MAX_SEARCH: Final = 1 << 16
 _UNDOES_OURS: Final = (Command.ROLLBACK, Command.ROLLBACK_TO)
 
 
@@ -34,7 +37,7 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
     known = s.limits
     budget = run.budget
     wanted = NONE if budget is None else _wanted(s, run, budget, left)
-    commands: list[bytes] = []
+    commands: Commands = ()
     if not (s.failed or run.statement is NOTHING or requests.first_command(run) in _UNDOES_OURS):
         # A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects.
         may_select = (
@@ -42,14 +45,16 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
             or known.snapshot
             or not (s.in_block or len(run.statement.commands) > 1)
         )
-        if known.holds(wanted):
+        # An Execute of ours would restart the session's own timer, which spans a suspended portal.
+        resumes = budget is not None and run.binds is None and s.unit_suspended and s.unit_executed
+        if known.holds(wanted) or (resumes and not run.simple):
             pass
         elif s.runs and known.unread and known.applied != NONE:
             return requests.wait(s)
         elif may_select and known.may_call is None:
             return _ask(s, run, Purpose.ASK_PRIVILEGE, limits.MAY_CALL, now)
         elif may_select and known.may_call:
-            commands = known.compare_and_set(wanted)
+            commands = known.select(wanted, now)
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif known.usable and (s.in_block or (run.simple and not s.unit_executed)):
             if known.shown is None:
@@ -59,13 +64,27 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
                 wanted = (limits.step_up(wanted[0]), lock)
             commands = known.set_local(wanted, known.shown)
         run.limits = known.applied
-    if budget is not None and not run.limits[1] and requests.first_command(run) is Command.OTHER:
+    if budget is not None and not run.limits[1] and Command.OTHER in run.statement.commands:
         s.context.tally.lock_budgets_skipped += 1
+    if s.pooled or not _is_plain_select(run):
+        known.trusted_until = 0.0
     if commands:
         _carry(s, run, commands, message)
     else:
         s.to_server.append(message)
     return True
+
+
+def _is_plain_select(run: Run) -> bool:
+    prepared = run.prepared
+    if len(run.statement.commands) != 1 or run.statement.set_local is SetLocal.NEVER:
+        return False
+    if prepared is None:
+        return is_plain_select(run.text)
+    if prepared.plain_select is None:
+        whole = prepared.size == len(prepared.text)
+        prepared.plain_select = whole and is_plain_select(prepared.text)
+    return prepared.plain_select
 
 
 def _wanted(s: State, run: Run, budget: Budget, left: float) -> Pair:
@@ -75,12 +94,20 @@ def _wanted(s: State, run: Run, budget: Budget, left: float) -> Pair:
     # A Query after an unsynced Execute does not commit on Postgres 18. With a prefix it would.
     if not s.in_block and (where is SetLocal.IN_BLOCK or (run.simple and s.unit_executed)):
         return NONE
+    if (
+        run.simple
+        and (
+            requests.first_command(run) is Command.COMMIT  # it would undo ours at once
+            or (not s.in_block and _READS_OWN_TEXT in run.text[:_MAX_SEARCH].lower())
+        )
+    ):
+        return NONE
     lock = milliseconds(budget.lock_left(left))
     # The server's timer would run on while the portal is suspended and the client thinks.
     return (0 if run.row_limit and not run.ready else milliseconds(left)), lock
 
 
-def _ask(s: State, run: Run, purpose: Purpose, commands: list[bytes], now: float) -> bool:
+def _ask(s: State, run: Run, purpose: Purpose, commands: Commands, now: float) -> bool:
     """Sends a question of ours, on the clock of the statement that waits for the answer."""
     if not s.runs:
         question = requests.own_run(purpose, run)
@@ -91,13 +118,18 @@ def _ask(s: State, run: Run, purpose: Purpose, commands: list[bytes], now: float
     return requests.wait(s)
 
 
-def _carry(s: State, run: Run, commands: list[bytes], message: bytes) -> None:
+def _carry(s: State, run: Run, commands: Commands, message: bytes) -> None:
     statement = run.statement
     alone = not (s.in_block or s.unit_executed or s.runs)
     if alone and run.ready and not run.streams and len(message) <= _MAX_REPLAY:
         run.replay = message
     if not run.simple or run.function_call or s.unit_executed:
-        wire, hidden = requests.as_extended(commands)
+        # What the client is about to replace anyway, we can use without a name or a Close.
+        run.borrows_unnamed = run.parses == b""
+        wire, hidden = requests.as_extended(
+            commands, run.borrows_unnamed, run.binds == b"", s.pooled or s.name_in_doubt
+        )
+        s.name_in_doubt = False
         run.hidden += hidden
         s.to_server += (wire, message)
     # Should a Query of ours fail, the client's still runs: whatever follows its COMMIT would too.

@@ -6,6 +6,9 @@ and returns the session's own values for putting back later. It needs EXECUTE on
 takes a snapshot. Where either will not do, the values are read with SHOW first and then set with
 SET LOCAL, which costs a round trip.
 
+Comparing costs the server as much as a small query. So in a burst of plain SELECTs, which change
+no setting, the values that it returned are trusted for a moment.
+
 Values are milliseconds in pairs (statement, lock), and 0 is no limit, as in Postgres.
 """
 
@@ -22,13 +25,15 @@ NONE: Final[Pair] = (0, 0)
 
 MAX_MS: Final = 2147483647
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
-SHOW: Final = [b"SHOW " + name for name in NAMES]
+Commands = tuple[bytes, ...]
+TRUSTED_FOR: Final = 0.025  # about as long as a reload takes to reach every backend
+SHOW: Final = tuple(b"SHOW " + name for name in NAMES)
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
-MAY_CALL: Final = [
+MAY_CALL: Final = (
     b"SELECT pg_catalog.has_function_privilege("
     b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
-    b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute')"
-]
+    b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute')",
+)
 
 _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
 _SHOWN: Final = re.compile(rb"(\d+)(d|h|min|s|ms)?")
@@ -40,7 +45,16 @@ _STEPS: Final = sorted({m * 10**e // 10 for m in _MANTISSAS for e in range(9)} |
 class Limits:
     """What the proxy knows of the two settings in one session."""
 
-    __slots__ = ("applied", "may_call", "own", "shown", "snapshot", "unread", "usable")
+    __slots__ = (
+        "applied",
+        "may_call",
+        "own",
+        "shown",
+        "snapshot",
+        "trusted_until",
+        "unread",
+        "usable",
+    )
 
     def __init__(self) -> None:
         self.usable = True  # False for a server that cannot SHOW them
@@ -48,6 +62,7 @@ class Limits:
         self.own = NONE  # the session's values, as last read
         self.applied = NONE  # what we asked for in this transaction; it holds where it is tighter
         self.unread = False  # `own` is still on its way
+        self.trusted_until = 0.0
         self.shown: Pair | None = None  # what SHOW gave, if nothing has run since
         self.snapshot = False  # our SELECT has run in this transaction
 
@@ -64,31 +79,28 @@ class Limits:
         """Whether asking for `value` made it the limit, the session having no stricter one."""
         return value != 0 and not 0 < self.own[which] <= value
 
-    def compare_and_set(self, wanted: Pair) -> list[bytes]:
-        columns = []
-        for which, name in enumerate(NAMES):
-            column = current = b"pg_catalog.current_setting('%b')" % name
-            if self.ours(which, self.applied[which]):
-                # Only if ours is still there: the statement may have set a value of its own.
-                ours, own = _show(self.applied[which]), _set_config(name, self.own[which])
-                column = b"CASE %b WHEN '%b' THEN %b ELSE %b END" % (current, ours, own, current)
-            columns.append(column)
-        for name, value in zip(NAMES, wanted, strict=True):
-            if value:
-                columns.append(
-                    b"CASE WHEN nullif(pg_catalog.current_setting('%b'),'0')::interval<='%dms' "
-                    b"THEN NULL ELSE %b IS NULL END" % (name, value, _set_config(name, value))
-                )
-        self.applied = wanted
+    def tighter(self, wanted: Pair) -> Pair:
+        """Those of the wanted values that the session has no stricter one for."""
+        statement, lock = wanted
+        return statement if self.ours(0, statement) else 0, lock if self.ours(1, lock) else 0
+
+    def select(self, wanted: Pair, now: float) -> Commands:
+        applied, self.applied = self.applied, wanted
+        if applied == NONE and now < self.trusted_until and not self.unread:
+            commands = _set(self.tighter(wanted))
+            self.snapshot |= bool(commands)
+            return commands
         self.unread = self.snapshot = True
-        return [b"SELECT " + b",".join(columns)]
+        self.trusted_until = now + TRUSTED_FOR
+        return _compare_and_set(wanted, self.tighter(applied), self.own)
 
     def read_own(self, row: bytes) -> None:
-        """Takes the row that `compare_and_set` returns."""
-        self.own = _own_values(row)
-        self.unread = False
+        """Takes the row that `select` returns."""
+        if self.unread:
+            self.own = _own_values(row)
+            self.unread = False
 
-    def set_local(self, wanted: Pair, shown: Pair) -> list[bytes]:
+    def set_local(self, wanted: Pair, shown: Pair) -> Commands:
         own, commands = list(shown), []
         for which in (0, 1):
             if shown[which] == self.applied[which] and self.ours(which, shown[which]):
@@ -99,7 +111,7 @@ class Limits:
             if value != shown[which]:
                 commands.append(b"SET LOCAL %b=%d" % (name, value))
         self.applied = wanted
-        return commands
+        return tuple(commands)
 
 
 def milliseconds(seconds: float) -> int:
@@ -127,6 +139,34 @@ def read_setting(shown: bytes) -> int:
     if match is None:
         raise ValueError("not a duration")
     return int(match[1]) * _UNITS[match[2] or b"ms"]
+
+
+@lru_cache(maxsize=1024)
+def _set(values: Pair) -> Commands:
+    calls = [_set_config(name, value) for name, value in zip(NAMES, values, strict=True) if value]
+    return (b"SELECT " + b",".join(calls),) if calls else ()
+
+
+@lru_cache(maxsize=1024)
+def _compare_and_set(wanted: Pair, in_force: Pair, own: Pair) -> Commands:
+    """Its first two columns put back and return the session's own values."""
+    columns = []
+    for name, ours, theirs in zip(NAMES, in_force, own, strict=True):
+        column = current = b"pg_catalog.current_setting('%b')" % name
+        if ours:
+            # Only if ours is still there: the statement may have set a value of its own.
+            restore = _set_config(name, theirs)
+            column = b"CASE %b WHEN '%b' THEN %b ELSE %b END" % (
+                current, _show(ours), restore, current,
+            )  # fmt: skip
+        columns.append(column)
+    for name, value in zip(NAMES, wanted, strict=True):
+        if value:
+            columns.append(
+                b"CASE WHEN nullif(pg_catalog.current_setting('%b'),'0')::interval<='%dms' "
+                b"THEN NULL ELSE %b IS NULL END" % (name, value, _set_config(name, value))
+            )
+    return (b"SELECT " + b",".join(columns),)
 
 
 @lru_cache(maxsize=256)

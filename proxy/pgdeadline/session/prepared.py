@@ -13,25 +13,36 @@ TEXT_KEPT: Final = 1024
 class Prepared:
     """A statement, the size of its text, and the start of that text for the log."""
 
-    __slots__ = ("size", "statement", "text")
+    __slots__ = ("pending", "plain_select", "size", "statement", "text")
 
     def __init__(self, statement: Statement, text: bytes) -> None:
         self.statement = statement
         self.size = len(text)
         self.text = text[:TEXT_KEPT]
+        self.pending = False  # its Parse is not yet answered
+        self.plain_select: bool | None = None  # worked out when first needed
 
 
 # A name that we did not see made: by PREPARE or DECLARE in a function, so a data statement.
 UNSEEN: Final = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, takes_snapshot=False), b"")
 
 
-def apply_sql(names: dict[bytes, Prepared], statement: Statement, text: bytes) -> None:
-    """Follows the PREPARE and DEALLOCATE commands of a statement that succeeded."""
-    for name in statement.deallocates:
-        for gone in [name] if name else [named for named in names if named]:
-            names.pop(gone, None)
+def apply_sql(
+    names: dict[bytes, Prepared], statement: Statement, text: bytes, succeeded: bool
+) -> None:
+    """Follows a statement's PREPARE and DEALLOCATE commands, which no rollback undoes."""
+    several, tags = len(statement.commands) > 1, statement.tags
+    if several and tags is not None:
+        tags = replace(tags, deadline=None)  # it may be meant for another of the commands
+    prepared = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, tags), text)
+    if succeeded:
+        for name in statement.deallocates:
+            for gone in [name] if name else [named for named in names if named]:
+                names.pop(gone, None)
     for name in statement.prepares:
-        names[name] = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, statement.tags), text)
+        # We cannot tell how far a Query got. A name too many does no harm.
+        if succeeded or (several and name not in names):
+            names[name] = prepared
 
 
 def with_prepared_tags(names: dict[bytes, Prepared], statement: Statement) -> Statement:

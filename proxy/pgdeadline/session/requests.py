@@ -1,8 +1,10 @@
 """The queue of requests that the server has yet to answer, and the clock of the one it is on."""
 
+from functools import cache, lru_cache
 from math import inf
 from typing import Final
 
+from pgdeadline.session.limits import Commands
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import OK
@@ -14,12 +16,6 @@ from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, frame
 NAME: Final = b"pgdeadline"
 CLOSE_OURS: Final = messages.Close.build(kind=b"S", name=NAME)
 _CLOSE_UNNAMED: Final = messages.Close.build(kind=b"S", name=b"")
-_RUN_OURS: Final = (
-    messages.Bind.build(portal=NAME, statement=NAME)
-    + messages.Execute.build(portal=NAME)
-    + messages.Close.build(kind=b"P", name=NAME)
-    + CLOSE_OURS
-)
 # The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
 _TIMER_SLACK: Final = 0.0035
 
@@ -37,7 +33,7 @@ def push(s: State, run: Run, now: float) -> None:
         end_unit(s)
     else:
         s.unit_open = s.unflushed = True
-        if run.executes:
+        if run.executes or run.hidden:
             s.unit_executed = True
         if run.executes or run.binds is not None:
             s.unit_suspended = run.row_limit or not run.executes
@@ -55,6 +51,8 @@ def end_unit(s: State) -> None:
 def start(s: State, run: Run, turn: float) -> None:
     """The client's earlier statements are done."""
     run.started = turn
+    if run.purpose is not Purpose.CLIENT:
+        s.draining = s.attention = True  # a slow client must not hold up the answer to ours
     budget = run.budget
     if budget is None:
         return
@@ -92,6 +90,7 @@ def pop(s: State, now: float) -> Run:
 def note_status(s: State, run: Run, status: int) -> None:
     """Corrects our prediction by the ReadyForQuery that ended `run`."""
     s.status = status
+    s.stopped = None
     if s.ready_owed or s.unit_steers:
         return
     s.in_block, s.failed = status != IDLE, status == FAILED
@@ -137,20 +136,35 @@ def wait(s: State) -> bool:
     return False
 
 
-def as_extended(commands: list[bytes]) -> tuple[bytes, int]:
+@lru_cache(maxsize=1024)
+def as_extended(
+    commands: Commands, unnamed: bool, unnamed_portal: bool, close_first: bool
+) -> tuple[bytes, int]:
     """Our SQL as extended messages, and how many replies end them. Nothing stays prepared."""
-    # An error can leave the name behind, and a pooler can hand us such a connection.
-    parts = [CLOSE_OURS]
+    name = b"" if unnamed else NAME
+    parts = [CLOSE_OURS] if close_first else []
     for sql in commands:
-        parts += (frame(b"P", NAME + b"\0" + sql + b"\0\0\0"), _RUN_OURS)
-    return b"".join(parts), 1 + 5 * len(commands)
+        parts.append(frame(b"P", name + b"\0" + sql + b"\0\0\0"))
+        parts += _run_and_close(name, b"" if unnamed_portal else NAME)
+    return b"".join(parts), len(parts)
 
 
-def as_query(commands: list[bytes]) -> bytes:
+@cache
+def _run_and_close(name: bytes, portal: bytes) -> list[bytes]:
+    parts = [messages.Bind.build(portal=portal, statement=name)]
+    parts.append(messages.Execute.build(portal=portal))
+    if portal:
+        parts.append(messages.Close.build(kind=b"P", name=portal))
+    if name:
+        parts.append(CLOSE_OURS)
+    return parts
+
+
+def as_query(commands: Commands) -> bytes:
     return frame(b"Q", b";".join(commands) + b"\0")
 
 
-def send_own(s: State, run: Run, commands: list[bytes], now: float) -> None:
+def send_own(s: State, run: Run, commands: Commands, now: float) -> None:
     """Sends a request of the proxy's. It ends the client's open unit only if `run.simple`."""
     # A walsender takes no extended messages. Elsewhere a Query would destroy the unnamed statement.
     if commands and (run.simple or s.replication):
@@ -158,7 +172,7 @@ def send_own(s: State, run: Run, commands: list[bytes], now: float) -> None:
         s.to_server.append(as_query(commands))
     else:
         if commands:
-            wire, run.replies = as_extended(commands)
+            wire, run.replies = as_extended(commands, False, False, True)
             s.to_server.append(wire)
         run.ready = not (commands and s.unit_open)
         if run.ready:
@@ -184,10 +198,14 @@ def first_command(run: Run) -> Command | None:
 def mirror(s: State, run: Run) -> None:
     """Notes the names that a request makes or closes, as if it had succeeded."""
     prepared = run.prepared
-    if prepared is not None:
+    if run.simple:
+        if b"" in s.statements and not run.function_call:
+            run.undo = (b"", s.statements.pop(b""))
+    elif prepared is not None:
         if run.parses is not None:
             run.undo = (run.parses, s.statements.get(run.parses))
             s.statements[run.parses] = prepared
+            prepared.pending = True
         if run.binds is not None:
             s.portals[run.binds] = prepared
     elif run.closes is not None:
@@ -207,10 +225,16 @@ def close_unnamed(s: State, run: Run, at: int) -> None:
 
 
 def undo(s: State, run: Run) -> None:
-    if run.undo is not None:
-        name, before = run.undo
-        if before is None:
-            s.statements.pop(name, None)
-        else:
-            s.statements[name] = before
-        run.undo = None
+    """Takes back what `mirror` noted, for a request that failed or was skipped."""
+    if run.undo is None:
+        return
+    name, before = undone = run.undo
+    run.undo = None
+    for later in s.runs:
+        if later.undo is not None and later.undo[0] == name:
+            later.undo = undone  # the name is that request's now
+            return
+    if before is None:
+        s.statements.pop(name, None)
+    else:
+        s.statements[name] = before

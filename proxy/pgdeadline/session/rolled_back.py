@@ -18,18 +18,19 @@ from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import FAILED, HEADER, IN_BLOCK
 
 # The chain keeps the transaction's characteristics readable, even if it had failed.
-_ROLL_BACK: Final = [
+_ROLL_BACK: Final = (
     b"ROLLBACK AND CHAIN",
     b"SHOW transaction_isolation",
     b"SHOW transaction_read_only",
     b"SHOW transaction_deferrable",
     b"ROLLBACK",
-]
+)
 _TAGS: Final = {
     Command.ROLLBACK: messages.CommandComplete.build(tag=b"ROLLBACK"),
     Command.ROLLBACK_TO: messages.CommandComplete.build(tag=b"ROLLBACK"),
     Command.RELEASE: messages.CommandComplete.build(tag=b"RELEASE"),
 }
+_ANSWERED: Final = frozenset([Command.COMMIT, *_TAGS])
 _SAVEPOINT_COMMANDS: Final = (Command.ROLLBACK_TO, Command.RELEASE)
 
 
@@ -56,7 +57,7 @@ def roll_back(s: State, now: float) -> None:
     s.context.tally.transactions_rolled_back += 1
     s.log("rolled back an idle transaction", route=transaction.route or s.route)
     if s.unit_open:
-        requests.send_own(s, requests.own_run(Purpose.ABSORB), [], now)
+        requests.send_own(s, requests.own_run(Purpose.ABSORB), (), now)
     requests.send_own(s, requests.own_run(Purpose.ROLL_BACK), _ROLL_BACK, now)
 
 
@@ -94,7 +95,7 @@ def ends_itself(run: Run) -> bool:
 
 def revive(s: State, state: RolledBack, run: Run) -> None:
     """Gives the client's ROLLBACK something to roll back. If it fails, we roll back again."""
-    s.to_server.append(requests.as_query([state.begin]))
+    s.to_server.append(requests.as_query((state.begin,)))
     run.carrier, run.hidden = Carrier.QUERY, 1
     s.rolled_back, s.transaction, s.in_block = None, state.transaction, True
 
@@ -110,7 +111,7 @@ def answer(s: State, state: RolledBack, run: Run, message: bytes, now: float) ->
         run.started = now
         if run.executes:
             return _execute(s, state, run, now)
-        if requests.first_command(run) not in (Command.COMMIT, *_TAGS) or run.error is not None:
+        if requests.first_command(run) not in _ANSWERED or run.error is not None:
             state.status = FAILED
             return refuse(s, run, state.error, EXPIRED, now)
     requests.mirror(s, run)
@@ -155,7 +156,7 @@ def _execute(s: State, state: RolledBack, run: Run, now: float) -> bool:
     if s.rolled_back is None and run.statement.in_block_after:
         chain = requests.own_run(Purpose.CHAIN)
         s.in_block = True
-        requests.send_own(s, chain, [state.begin], now)
+        requests.send_own(s, chain, (state.begin,), now)
         s.status = IN_BLOCK
     if run.simple:
         s.to_client.append(ready(s))

@@ -43,6 +43,12 @@ class Copy(Enum):
     BOTH = auto()  # replication
 
 
+_CLIENT: Final = Purpose.CLIENT
+_EXTENDED: Final = Carrier.EXTENDED
+_NO_COPY: Final = Copy.NONE
+_NO_ROWS: Final[tuple[bytes, ...]] = ()
+
+
 class Run:
     """A Query, a FunctionCall, or the Parse, Bind, Describe and Execute of one statement.
 
@@ -64,11 +70,12 @@ class Run:
     # What the server owes.
     replies: int = 0  # one for each extended message
     ready: bool = False  # then a ReadyForQuery
-    purpose: Purpose = Purpose.CLIENT
+    purpose: Purpose = _CLIENT
     hidden: int = 0  # replies to our SQL, which come first
-    carrier: Carrier = Carrier.EXTENDED
+    carrier: Carrier = _EXTENDED
+    borrows_unnamed: bool = False  # our SQL is the unnamed statement until its Parse
     shift: int = 0  # the length of a prefix
-    copy: Copy = Copy.NONE
+    copy: Copy = _NO_COPY
     loose_syncs: int = 0  # sent during COPY
     # To take back what it did to our mirror of the server, should it fail or be skipped.
     undo: tuple[bytes, Prepared | None] | None = None
@@ -91,5 +98,8 @@ class Run:
     route: str = ""
     outcome: int = OK
     error: bytes | None = None  # to be shown in place of the server's answer
-    rows: tuple[bytes, ...] = ()  # of our own request
+    rows: tuple[bytes, ...] = _NO_ROWS  # of our own request
     subject: "Run | None" = None  # the client's run that ours is about
+
+    def is_commit(self) -> bool:
+        return self.executes and self.statement.commits and self.statement.kind is Kind.CLEANUP

@@ -18,8 +18,6 @@ from pgdeadline.wire import messages
 
 
 class Session(State):
-    __slots__ = ()
-
     def client_data(self, data: bytes, now: float) -> None:
         if self.end is None and not self.client_gone:
             self.inbox.add(data)

@@ -66,17 +66,6 @@ class Event:
 
 
 class State:
-    __slots__ = (
-        "attention", "cancel_in_flight", "cancel_wanted", "client_gone", "close_unnamed",
-        "context", "dialect", "draining", "end", "events", "failed", "give_up_at", "goodbye_at",
-        "held", "held_reply", "idle_at", "in_block", "inbox", "key", "last_timed", "limits",
-        "parameters", "passing", "passing_left", "pid", "pooled", "portals", "read_ahead",
-        "reader", "ready_owed", "refusal", "replication", "replies", "reply_left", "rolled_back",
-        "route", "rule", "runs", "series", "skipping", "spared", "statements", "status",
-        "to_client", "to_server", "transaction", "turn", "unflushed", "unit_executed",
-        "unit_open", "unit_steers", "unit_suspended", "wake_at", "warned",
-    )  # fmt: skip
-
     def __init__(self, context: Context, login: Login) -> None:
         self.context = context
         self.rule = context.rule
@@ -129,6 +118,7 @@ class State:
         self.unit_suspended = False  # with a portal that is bound and not run to its end
         self.unflushed = False
         self.close_unnamed = False  # a refusal has destroyed it for the client, not in the server
+        self.name_in_doubt = False  # an error may have left our statement prepared
         self.statements: dict[bytes, Prepared] = {}
         self.portals: dict[bytes, Prepared] = {}
         self.limits = Limits()
@@ -137,6 +127,7 @@ class State:
         self.last_timed: Run | None = None
 
         self.cancel_in_flight = False
+        self.stopped: Run | None = None  # what we last cancelled in this unit
         self.give_up_at = inf
         self.goodbye_at = inf
         self.idle_at = inf

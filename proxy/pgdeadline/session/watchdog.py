@@ -11,7 +11,6 @@ from pgdeadline.session import requests, rolled_back, wording
 from pgdeadline.session.run import Copy, Purpose, Run
 from pgdeadline.session.state import End, Passing, State
 from pgdeadline.session.tally import CLIENT_CANCEL, DISCONNECT, ERROR, OK, TIMEOUT
-from pgdeadline.sql.statement import Kind
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = (0.02, 0.04, 0.08, 0.16, 0.25)
@@ -35,7 +34,7 @@ def tick(s: State, now: float) -> None:
             s.draining = s.attention = True
         if run.cancel_at <= now:
             _stop(s, run, now)
-        s.wake(run.cancel_at if s.draining else run.due)
+        s.wake(run.cancel_at if run.due <= now else run.due)
     elif not s.cancel_in_flight:
         if s.idle_at <= now:
             rolled_back.expire(s, now)
@@ -77,7 +76,8 @@ def cancel_leaves(s: State) -> bool:
     if not (s.cancel_wanted and s.runs):
         return False
     s.cancel_wanted, s.cancel_in_flight = False, True
-    s.runs[0].cancels += 1
+    s.stopped = s.runs[0]
+    s.stopped.cancels += 1
     return True
 
 
@@ -99,8 +99,12 @@ def client_cancelled(s: State) -> None:
     run = s.runs[0] if s.runs else None
     if run is not None and run.purpose is Purpose.CLIENT:
         run.client_cancelled = True
-    elif s.held and s.turn is not None:
+    elif s.held and (run is None or run.purpose is not Purpose.SETTLE) and _holds_statement(s):
         s.refusal = (wording.USER_CANCEL, CLIENT_CANCEL)
+
+
+def _holds_statement(s: State) -> bool:
+    return s.inbox.size > 0 and s.inbox.gather()[s.inbox.position] in b"QFPBE"
 
 
 def goodbye(s: State, now: float) -> None:
@@ -140,10 +144,8 @@ def chase(s: State, now: float) -> None:
     """Stops what a client that has left is running now."""
     run = s.runs[0] if s.runs else None
     alone = len(s.runs) == 1
-    if run is None or run.copy is Copy.BOTH or (alone and run.outcome != OK):
+    if run is None or run.copy is Copy.BOTH or run.is_commit() or (alone and run.outcome != OK):
         s.close(End.CLOSE)
-    elif _is_commit(run):
-        s.close(End.CLOSE if alone else End.RESET)
     elif not s.key or (s.passing_left and s.passing is Passing.FORWARD) or not (alone or s.pooled):
         # One cancel ends one unit. Those buffered behind it would run and commit.
         s.close(End.RESET_AND_CANCEL)
@@ -162,17 +164,13 @@ def give_up(s: State, now: float) -> None:
         why = "the server did not stop when its budget ran out, or did not answer"
         s.log("gave up on a statement; its backend may still be running", route=run.route)
     _count_all(s, TIMEOUT, now)
-    cancel = run is not None and not _is_commit(run)
+    cancel = run is not None and not run.is_commit()
     s.close(End.RESET_AND_CANCEL if cancel else End.RESET, wording.unknown_outcome(why))
 
 
 def server_lost(s: State, now: float, last_words: bytes = b"") -> None:
     _count_all(s, ERROR, now)
     s.close(End.CLOSE, last_words)
-
-
-def _is_commit(run: Run) -> bool:
-    return run.executes and run.statement.commits and run.statement.kind is Kind.CLEANUP
 
 
 def _count_all(s: State, outcome: int, now: float) -> None:

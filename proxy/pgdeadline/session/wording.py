@@ -48,7 +48,7 @@ def expired(run: Run, budget: Budget, left: float) -> bytes:
 def timed_out(fields: Fields, run: Run, budget: Budget) -> bytes:
     """The server's error, whether its own timer, our cancel or our CopyFail caused it."""
     fields[errors.MESSAGE] = STATEMENT_TIMEOUT.encode()
-    spent = f"the budget of {duration(run.due - run.started)} from {budget.source(run.started)}"
+    spent = f"the budget of {duration(budget.whole(run.started))} from {budget.source(run.started)}"
     return _with_detail(fields, run, budget, spent)
 
 
