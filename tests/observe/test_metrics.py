@@ -25,7 +25,7 @@ def test_statements_and_durations_are_read_at_scrape_time():
 def test_every_count_of_the_tally_is_exported():
     tally = Tally()
     registry = build_registry(tally)
-    fields = [field for field, start in vars(tally).items() if start == 0]
+    fields = [field for field in dir(tally) if getattr(tally, field) == 0]
     assert fields
     for count, field in enumerate(fields, 1):
         setattr(tally, field, count)

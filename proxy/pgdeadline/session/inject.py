@@ -38,6 +38,9 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
     budget = run.budget
     wanted = NONE if budget is None else _wanted(s, run, budget, left)
     commands: Commands = ()
+    plain = not s.pooled and _is_plain_select(run)
+    if not plain:
+        known.trusted_until = 0.0
     if not (s.failed or run.statement is NOTHING or requests.first_command(run) in _UNDOES_OURS):
         # A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects.
         may_select = (
@@ -66,7 +69,7 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
         run.limits = known.applied
     if budget is not None and not run.limits[1] and Command.OTHER in run.statement.commands:
         s.context.tally.lock_budgets_skipped += 1
-    if s.pooled or not _is_plain_select(run):
+    if not plain:
         known.trusted_until = 0.0
     if commands:
         _carry(s, run, commands, message)
@@ -91,6 +94,8 @@ def _wanted(s: State, run: Run, budget: Budget, left: float) -> Pair:
     where = run.statement.set_local
     if where is SetLocal.NEVER or not budget.rule.set_local or not (run.executes or run.streams):
         return NONE
+    if s.replication and not run.simple:
+        return NONE  # a walsender refuses extended messages
     # A Query after an unsynced Execute does not commit on Postgres 18. With a prefix it would.
     if not s.in_block and (where is SetLocal.IN_BLOCK or (run.simple and s.unit_executed)):
         return NONE

@@ -218,7 +218,7 @@ def mirror(s: State, run: Run) -> None:
 
 def close_unnamed(s: State, run: Run, at: int) -> None:
     """Catches up, at this place in `to_server`, on a refusal that destroyed the statement."""
-    if not run.simple:
+    if not (run.simple or s.replication):
         s.to_server.insert(at, _CLOSE_UNNAMED)
         run.hidden += 1
     s.close_unnamed = run.function_call  # a Query destroys it anyway
