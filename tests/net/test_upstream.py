@@ -13,7 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from pgdeadline.net import upstream as module
 from pgdeadline.net.config import Address, Upstream
-from pgdeadline.net.upstream import Connector, Route, UpstreamError, tune_socket
+from pgdeadline.net.liveness import tune_socket
+from pgdeadline.net.upstream import Connector, Route, UpstreamError
 from tests.support import wire
 
 PEM = serialization.Encoding.PEM

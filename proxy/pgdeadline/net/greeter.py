@@ -9,7 +9,7 @@ import struct
 from typing import Final
 
 from pgdeadline.net.config import Config
-from pgdeadline.net.upstream import Connector, Route, UpstreamError, tune_socket
+from pgdeadline.net.upstream import Connector, Route, UpstreamError
 from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup, take_first_packet
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import Inbox, ProtocolError
@@ -82,7 +82,6 @@ class Greeter:
         self.server: Leg | None = None
         self._config = config
         self._connector = connector
-        tune_socket(client.transport.get_extra_info("socket"))
 
     async def first_packet(self) -> Startup | bytes:
         """The StartupMessage, or a CancelRequest."""

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Final, Protocol, cast
 
 from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.liveness import has_vanished
 from pgdeadline.net.upstream import Route
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import End
@@ -54,6 +55,7 @@ class Relay:
         self._server = server
         self._client_full = self._server_full = False  # its write buffer is over the limit
         self._client_paused = self._server_paused = False
+        self.lingering: set[asyncio.Transport] = set()  # closed, but with bytes still to send
         self._cancelling = False
         self._armed = inf
         self._timer: asyncio.Handle | None = None
@@ -77,6 +79,8 @@ class Relay:
 
     def report(self, event: Callable[[float], None]) -> None:
         """Tells the session of anything but data."""
+        if self._armed == -inf:
+            return
         try:
             event(monotonic())
             self._act()
@@ -89,6 +93,7 @@ class Relay:
         return self._client.get_extra_info("ssl_object") is None
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._lost(self._client)
         self._client_full = False
         self.session.attention = True
         self.report(self.session.client_closed)
@@ -104,6 +109,20 @@ class Relay:
     def server_full(self, full: bool) -> None:
         self._server_full = full
         self._regulate()
+
+    def server_lost(self) -> None:
+        self._lost(self._server)
+        self.report(self.session.server_closed)
+
+    def drop_vanished_peers(self) -> None:
+        for transport in (self._client, self._server):
+            if not transport.is_closing() and has_vanished(transport.get_extra_info("socket")):
+                _reset(transport)
+
+    def _lost(self, transport: asyncio.Transport) -> None:
+        if transport in self.lingering:
+            self.lingering.remove(transport)
+            self._host.ended(self)
 
     def _act(self) -> None:
         session = self.session
@@ -197,13 +216,11 @@ class Relay:
             if handle is not None:
                 handle.cancel()
         if end is not End.CLOSE:
-            with contextlib.suppress(OSError, AttributeError):
-                sock = self._server.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            self._server.abort()
+            _reset(self._server)
         for transport in (self._server, self._client):
             if not transport.is_closing():
                 if transport.get_write_buffer_size():
+                    self.lingering.add(transport)
                     self._loop.call_later(_LINGER, transport.abort)
                 transport.close()
         if end is End.RESET_AND_CANCEL and self.session.key:
@@ -213,12 +230,21 @@ class Relay:
     def _crash(self) -> None:
         log.exception("internal error; closing this connection only")
         session = self.session
-        session.end = End.RESET_AND_CANCEL if session.runs else End.RESET
-        if not (session.reply_left or self._client.is_closing()):
+        told = session.end is not None and not session.to_client
+        cancel = bool(session.runs) and not session.runs[0].is_commit()
+        session.end = End.RESET_AND_CANCEL if cancel else End.RESET
+        if not (told or session.reply_left or self._client.is_closing()):
             self._client.write(
                 errors.fatal(errors.TRANSACTION_RESOLUTION_UNKNOWN, "internal error in pgdeadline")
             )
         self._close(session.end)
+
+
+def _reset(transport: asyncio.Transport) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    transport.abort()
 
 
 class _ServerLeg:
@@ -230,7 +256,7 @@ class _ServerLeg:
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._relay.report(self._relay.session.server_closed)
+        self._relay.server_lost()
 
     def pause_writing(self) -> None:
         self._relay.server_full(True)

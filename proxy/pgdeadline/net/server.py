@@ -8,11 +8,14 @@ import os
 import socket
 import time
 from collections.abc import Coroutine
+from math import inf
 from typing import Final
 
 from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
 from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
+from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.upstream import Connector
 from pgdeadline.session.login import Startup
@@ -23,6 +26,8 @@ from pgdeadline.wire.framing import ProtocolError
 
 _BACKLOG: Final = 4096
 _CLOCK_EVERY: Final = 0.25
+_SWEPT_AT_ONCE: Final = 200  # connections at each reading of the clock: about a millisecond
+_MAX_WAIT_AT_EXIT: Final = 5.0  # for goodbyes, and again for cancels, whatever the settings
 
 log = logging.getLogger("pgdeadline")
 
@@ -35,6 +40,9 @@ class Proxy:
         self._connector = Connector(config.upstream)
         self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
         self._relays: set[Relay] = set()
+        self._lingering: set[Relay] = set()
+        self._unswept: list[Relay] = []
+        self.capacity = Capacity(lambda: len(self._relays) + len(self._lingering))
         self._by_key: dict[bytes, Relay] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
@@ -49,12 +57,20 @@ class Proxy:
             self._listener = await loop.create_unix_server(self._accept, path, backlog=_BACKLOG)
             os.chmod(path, 0o777)  # as Postgres does: the folder decides who may connect
         else:
-            self._listener = await loop.create_server(
-                self._accept, address.host, address.port, backlog=_BACKLOG
-            )
+            self._listener = await self._listen(address.host, address.port)
             address = Address(address.host, self._listener.sockets[0].getsockname()[1])
-        self._read_clock()
+        self._keep_house()
         return address
+
+    async def _listen(self, host: str, port: int) -> asyncio.Server:
+        loop = asyncio.get_running_loop()
+        listener = await loop.create_server(self._accept, host, port, backlog=_BACKLOG)
+        ports = {sock.getsockname()[1] for sock in listener.sockets}
+        if len(ports) == 1:
+            return listener
+        # Port 0 gives each address of a name a port of its own.
+        listener.close()
+        return await self._listen(host, min(ports))
 
     async def stop(self) -> None:
         """Closes every connection, and stops what its backend was running."""
@@ -65,14 +81,26 @@ class Proxy:
                     os.unlink(path)
         if self._clock is not None:
             self._clock.cancel()
+        await self._let_goodbyes_finish()
         for relay in list(self._relays):
             relay.report(relay.session.shut_down)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(self.config.give_up_after, 5.0) + 0.1):
+            async with asyncio.timeout(min(self.config.give_up_after, _MAX_WAIT_AT_EXIT) + 0.1):
                 while self._relays or any(task.get_name() != "login" for task in self._tasks):
                     await asyncio.sleep(0.01)
         for task in self._tasks:
             task.cancel()
+
+    async def _let_goodbyes_finish(self) -> None:
+        """Work sent ahead of a Terminate keeps its grace. Other sessions end at once."""
+        until = time.monotonic() + min(self.config.goodbye_grace, _MAX_WAIT_AT_EXIT)
+        while self._relays:
+            await asyncio.sleep(0.01)  # first of all, for a Terminate that is still unread
+            for relay in list(self._relays):
+                if relay.session.goodbye_at == inf:
+                    relay.report(relay.session.shut_down)
+            if time.monotonic() >= until or all(r.session.client_gone for r in self._relays):
+                return
 
     def spawn(self, work: Coroutine[None, None, None], name: str = "cancel") -> None:
         task = asyncio.get_running_loop().create_task(work, name=name)
@@ -80,14 +108,19 @@ class Proxy:
         task.add_done_callback(self._tasks.discard)
 
     def ended(self, relay: Relay) -> None:
+        """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
+        (self._lingering.add if relay.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key) is relay:
             del self._by_key[relay.session.key]
 
-    def _read_clock(self) -> None:
-        """Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock."""
+    def _keep_house(self) -> None:
+        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self._keep_house)
+        # Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock.
         self._context.epoch = time.time() - time.monotonic()
-        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self._read_clock)
+        self._unswept = self._unswept or list(self._relays)
+        for _ in range(min(len(self._unswept), _SWEPT_AT_ONCE)):
+            self._unswept.pop().drop_vanished_peers()
 
     def _accept(self) -> Leg:
         return _Client(self)
@@ -99,8 +132,10 @@ class Proxy:
             async with asyncio.timeout(or_none(self.config.login_timeout)):
                 first = await greeter.first_packet()
                 if isinstance(first, Startup):
+                    self.capacity.admit_login(client)
                     handed_over = await self._log_in(greeter, first)
                 else:
+                    self.capacity.admit_cancel(client)
                     await self._forward_cancel(first)
         except ConnectionError:
             pass
@@ -116,6 +151,7 @@ class Proxy:
         except Exception:
             log.exception("internal error; closing this connection only")
         finally:
+            self.capacity.release(client)
             if not handed_over:
                 client.transport.close()
                 if greeter.server is not None:
@@ -158,6 +194,8 @@ class _Client(Leg):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        tune_socket(self.transport.get_extra_info("socket"))
+        self._proxy.capacity.accept(self)
         self._proxy.spawn(self._proxy.greet(self), "login")
 
 

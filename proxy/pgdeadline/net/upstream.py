@@ -12,14 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Final, NoReturn
 
 from pgdeadline.net.config import Address, Upstream
+from pgdeadline.net.liveness import tune_socket
 
 SSLMODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
 _SSL_REQUEST: Final = struct.pack("!ii", 8, 80877103)
 # An address that drops packets must not use up the time of those after it.
 _NEXT_ADDRESS_AFTER: Final = 2.0
-# A peer that vanished without a packet is noticed after a minute, not the kernel's two hours.
-_KEEPALIVE: Final = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 ProtocolFactory = Callable[[], asyncio.BaseProtocol]
 
@@ -47,19 +46,6 @@ class Route:
             return False
         ip = ipaddress.ip_address(self.address.host)
         return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
-
-
-def tune_socket(sock: socket.socket) -> None:
-    """Switch on TCP_NODELAY and keepalive. Also takes a transport's socket, Unix ones included."""
-    if sock.family not in (socket.AF_INET, socket.AF_INET6):
-        return
-    # A peer that has already reset the connection shows at the first read.
-    with contextlib.suppress(OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 class Connector:

@@ -1,0 +1,59 @@
+"""Keeps clients from using up the file descriptors that cancels need."""
+
+import resource
+from collections.abc import Callable
+from typing import Final
+
+from pgdeadline.net.cancel import MAX_IN_FLIGHT
+from pgdeadline.net.greeter import Leg, Refused
+from pgdeadline.wire import errors
+
+_OWN_FILES: Final = 96  # 64 connections for metrics; the event loop, listeners and name lookups
+# Only its first packet tells a cancel from a login, so a full proxy must still accept some.
+_SPARE_CLIENTS: Final = 16
+
+
+class Capacity:
+    """Every client counts as two descriptors, its own and the server's, from its accept."""
+
+    def __init__(self, sessions: Callable[[], int]) -> None:
+        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.max_sessions = max((self._files - _OWN_FILES - MAX_IN_FLIGHT) // 2 - _SPARE_CLIENTS, 1)
+        self._sessions = sessions
+        self._silent: dict[Leg, None] = {}  # oldest first
+        self._logins: set[Leg] = set()
+        self._cancels: set[Leg] = set()
+
+    def accept(self, client: Leg) -> None:
+        """Past the limit, turns away whoever has been longest without a first packet."""
+        self._silent[client] = None
+        others = len(self._silent) + len(self._logins) + len(self._cancels)
+        if self._sessions() + others > self.max_sessions + _SPARE_CLIENTS:
+            oldest = next(iter(self._silent))
+            del self._silent[oldest]
+            oldest.write([self._refusal().reply])
+            oldest.transport.close()
+
+    def admit_login(self, client: Leg) -> None:
+        if client not in self._silent or self._sessions() + len(self._logins) >= self.max_sessions:
+            raise self._refusal()
+        del self._silent[client]
+        self._logins.add(client)
+
+    def admit_cancel(self, client: Leg) -> None:
+        self._silent.pop(client, None)
+        self._cancels.add(client)
+
+    def release(self, client: Leg) -> None:
+        """It has been closed, or counts as a session now."""
+        self._silent.pop(client, None)
+        self._logins.discard(client)
+        self._cancels.discard(client)
+
+    def _refusal(self) -> Refused:
+        return Refused(
+            errors.TOO_MANY_CONNECTIONS,
+            f"too many connections to pgdeadline: its limit of {self._files} open files "
+            f"allows {self.max_sessions}",
+            "Raise the proxy's limit on open files (ulimit -n).",
+        )
