@@ -252,11 +252,6 @@ def _steer(s: State, statement: Statement, now: float) -> None:
         s.failed = False
         s.limits.forget()
     if statement.ends_transaction:
-        s.transaction = None
-        if after and (statement.tags is not None or not s.rule.plain):
-            s.transaction = Transaction(now)
-            if statement.tags is not None:
-                s.transaction = s.transaction.tagged(statement.tags, now, s.context.epoch)
-            s.transaction.limit(s.rule)
+        s.transaction = requests.next_transaction(s, statement, now) if after else None
     if after is not None:
         s.in_block = after

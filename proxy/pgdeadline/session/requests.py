@@ -4,11 +4,12 @@ from functools import cache, lru_cache
 from math import inf
 from typing import Final
 
+from pgdeadline.policy.budget import Transaction
 from pgdeadline.session.limits import Commands
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import OK
-from pgdeadline.sql.statement import Command
+from pgdeadline.sql.statement import Command, Statement
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, frame
 
@@ -104,6 +105,17 @@ def note_status(s: State, run: Run, status: int) -> None:
         s.transaction = run.transaction  # it failed short of its COMMIT
     if status != IN_BLOCK:
         s.limits.forget()
+
+
+def next_transaction(s: State, statement: Statement, now: float) -> Transaction | None:
+    """The one that a statement begins as it ends another. None if nothing limits it."""
+    if statement.tags is None and s.rule.plain:
+        return None
+    transaction = Transaction(now)
+    if statement.tags is not None:
+        transaction = transaction.tagged(statement.tags, now, s.context.epoch)
+    transaction.limit(s.rule)
+    return transaction
 
 
 def count(run: Run, now: float) -> None:
