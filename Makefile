@@ -6,13 +6,19 @@ BIN := $(VENV)/bin
 COMPILED := build/compiled
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test compat lint bench soak servers
 
 demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
 
 test: servers
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --ignore=tests/compat $(ARGS)
+
+# Also needs Node, npm and a JDK, which it installs with apt if it is root.
+# One process, because the tests of a driver share one run of its program.
+compat: servers
+	@$(BIN)/python -m tests.compat.runtimes
+	$(BIN)/pytest tests/compat $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -22,6 +28,9 @@ lint: $(VENV)/.dev
 
 bench: $(COMPILED)
 	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m tests.bench $(ARGS)
+
+soak: $(COMPILED)
+	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m tests.soak $(ARGS)
 
 # What `pip install .` gives. The install in the virtual environment is editable, so plain Python.
 $(COMPILED): $(VENV)/.dev setup.py $(shell find proxy -name '*.py')
