@@ -3,7 +3,7 @@
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.support import pgbouncer, postgres
+from tests.support import network, pgbouncer, postgres
 
 if __name__ == "__main__":
     try:
@@ -11,5 +11,6 @@ if __name__ == "__main__":
             programs = postgres.programs(version)
             print(f"Postgres {programs.major}: {programs.folder}")
         print(f"PgBouncer: {pgbouncer.program()}")
+        print(f"ip: {network.program('ip')}")
     except ScratchError as error:
         sys.exit(str(error))
