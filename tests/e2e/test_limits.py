@@ -130,12 +130,13 @@ def test_past_the_limit_on_prepared_statements_the_earlier_ones_keep_their_budge
 
 
 def test_texts_that_are_prepared_and_closed_leave_nothing_behind(client, proxy):
+    def text(n):
+        # Only some have a budget, because a timed Parse costs a round trip.
+        budget = "" if n % 10 else f",timeout='{60_000 + n}ms'"
+        return f"/*route='r{n}'{budget}*/ SELECT {n}"
+
     def prepare_and_close(numbers):
-        flight = b"".join(
-            parse(f"/*timeout='{60_000 + n}ms',route='r{n}'*/ SELECT {n}", f"s{n}")
-            + close_statement(f"s{n}")
-            for n in numbers
-        )
+        flight = b"".join(parse(text(n), f"s{n}") + close_statement(f"s{n}") for n in numbers)
         assert client.ask(flight + SYNC).kinds == "13" * len(numbers) + "Z"
 
     for first in range(0, 100_000, 1000):
