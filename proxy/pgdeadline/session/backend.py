@@ -13,6 +13,7 @@ from pgdeadline.session.prepared import apply_sql
 from pgdeadline.session.run import Carrier, Copy, Purpose, Run
 from pgdeadline.session.state import End, State
 from pgdeadline.session.tally import OK
+from pgdeadline.sql.statement import Command
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import (
     CLOSE_COMPLETE,
@@ -124,12 +125,12 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
         return _ready(s, run, data[stop - 1], now)
     if run.error is not None:
         return b""
-    if (
-        kind == COMMAND_COMPLETE
-        and run.statement.ends_transaction
-        and data.startswith(_ENDED, start + HEADER)
-    ):
-        run.transaction = None  # should the rest of the Query fail, this one is over all the same
+    if kind == COMMAND_COMPLETE and run.statement.ends_transaction:
+        command = run.statement.commands[run.completed : run.completed + 1]
+        run.completed += 1
+        # ROLLBACK TO has the tag of a ROLLBACK.
+        if data.startswith(_ENDED, start + HEADER) and Command.ROLLBACK_TO not in command:
+            run.transaction = None  # it is over, even if the rest of the Query fails
     if kind == COMMAND_COMPLETE and run.budget is not None and run.ready and _is_late(run, now):
         # It may yet turn out to have failed, or to have an unknown outcome.
         earlier, s.held_reply = s.held_reply, data[start:stop]

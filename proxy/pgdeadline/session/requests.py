@@ -101,7 +101,11 @@ def note_status(s: State, run: Run, status: int) -> None:
         s.transaction = None
         if s.portals:
             s.portals.clear()
-    elif run.outcome != OK and s.transaction is None:
+    elif (
+        run.outcome != OK
+        and run.transaction is not None
+        and (s.transaction is None or run.statement.ends_transaction)
+    ):
         s.transaction = run.transaction  # it failed short of its COMMIT
     if status != IN_BLOCK:
         s.limits.forget()

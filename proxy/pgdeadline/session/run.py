@@ -81,6 +81,7 @@ class Run:
     undo: tuple[bytes, Prepared | None] | None = None
     transaction: Transaction | None = None
     in_block: bool = False
+    completed: int = 0  # commands, counted only if one of them ends the transaction
     replay: bytes | None = None
     # Its clock.
     budget: Budget | None = None
