@@ -1,0 +1,156 @@
+"""Runs a Session between a client and the model, as the relay would, on a fake clock.
+
+It ticks only when `wake_at` says so. Its attributes set the weather, and may change at any time.
+"""
+
+import heapq
+from itertools import count
+from math import inf
+
+from pgdeadline.policy.rule import Rule
+from pgdeadline.session.login import Login, Startup
+from pgdeadline.session.session import Session
+from pgdeadline.session.state import Context, End
+from tests.session.model import EPOCH, Postgres, take_messages
+from tests.support import wire
+
+
+class Rig:
+    def __init__(self, rule=None, pooled=False, **server):
+        self.latency = 0.0002  # each way, between the proxy and the server
+        self.chunk = None  # both streams reach the session in pieces of this size
+        self.cancel_connect = 0.001
+        self.cancel_travel = 0.001
+        self.cancels_to_lose = 0
+        self.cancels_answered = True
+
+        self.now = 0.0
+        self.server = Postgres(**server)
+        login = Login(Startup.read(wire.startup(user="app")), False, True)
+        login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
+        self.session = Session(Context(epoch=EPOCH, rule=rule or Rule()), login)
+        self.replies = wire.Replies()  # all that the client has got
+        self.partial = bytearray()
+        self.cancels = []  # when each was sent
+        self.ended_at = inf
+        self.watchers = []  # called before the clock moves, with the time that it moves to
+        self._events, self._order = [], count()
+        self._arrival = {"server": 0.0, "proxy": 0.0}
+        self._cancelling = self._server_closed = False
+        self._seen = 0
+
+    def send(self, data):
+        for piece in self._pieces(data):
+            self.report(self.session.client_data, piece)
+
+    def close(self):
+        self.report(self.session.client_closed)
+
+    def report(self, event, *arguments):
+        event(*arguments, self.now)
+        session = self.session
+        if self.ended_at < inf:
+            return
+        if data := b"".join(session.to_server):
+            self._carry("server", lambda: self._step(data))
+        self.partial += b"".join(session.to_client)
+        self.replies += take_messages(self.partial)
+        session.to_server.clear()
+        session.to_client.clear()
+        if not session.attention:
+            return
+        session.attention = False
+        if session.end is not None:
+            self.ended_at = self.now
+            self._carry("server", self._hang_up)
+        elif session.cancel_wanted and not self._cancelling:
+            self._cancelling = True
+            self._after(self.cancel_connect, self._cancel_leaves)
+
+    def wait(self, seconds, until=lambda: False):
+        """Lets time pass, and returns the replies that are new."""
+        end = self.now + seconds
+        for _ in range(200_000):
+            tick = self.session.wake_at if self.session.end is None else inf
+            event = self._events[0][0] if self._events else inf
+            at = max(self.now, min(tick, event, self.server.wake_at))
+            if until():
+                break
+            for watcher in self.watchers:
+                watcher(min(at, end))
+            self.now = min(at, end)
+            if at > end:
+                break
+            if self.server.wake_at <= at:
+                self._step()
+            elif event <= at:
+                heapq.heappop(self._events)[2]()
+            else:
+                self.report(self.session.tick)
+        else:
+            raise AssertionError("the session spins")
+        new, self._seen = self.replies[self._seen :], len(self.replies)
+        return wire.Replies(new)
+
+    def ask(self, data, until="Z", patience=30):
+        """Sends, and waits for a reply of one of these kinds or for the end."""
+        before = len(self.replies)
+        self.send(data)
+        return self.wait(
+            patience,
+            lambda: self.session.end or any(each.kind in until for each in self.replies[before:]),
+        )
+
+    def query(self, sql):
+        return self.ask(wire.query(sql))
+
+    def _pieces(self, data):
+        size = self.chunk or len(data) or 1
+        return [data[at : at + size] for at in range(0, len(data), size)]
+
+    def _after(self, delay, action):
+        heapq.heappush(self._events, (self.now + delay, next(self._order), action))
+
+    def _carry(self, to, action):
+        at = self._arrival[to] = max(self._arrival[to], self.now + self.latency)
+        heapq.heappush(self._events, (at, next(self._order), action))
+
+    def _step(self, data=b""):
+        server = self.server
+        server.step(self.now, data)
+        for piece in self._pieces(bytes(server.output)):
+            self._carry("proxy", lambda piece=piece: self.report(self.session.server_data, piece))
+        server.output.clear()
+        if server.exited and not self._server_closed:
+            self._server_closed = True
+            self._carry("proxy", lambda: self.report(self.session.server_closed))
+
+    def _hang_up(self):
+        self.server.closed, self.server.reset = True, self.session.end is not End.CLOSE
+        self._step()
+        if self.session.end is End.RESET_AND_CANCEL:
+            for delay in (0, 0.05, 0.25):
+                self._after(self.cancel_travel + delay, self._interrupt)
+
+    def _interrupt(self):
+        self.server.cancel(self.now)
+        self._step()
+
+    def _cancel_leaves(self):
+        if self.session.cancel_leaves():
+            self.cancels.append(self.now)
+            self._after(self.cancel_travel, self._cancel_arrives)
+        else:
+            self._cancel_ends()
+
+    def _cancel_arrives(self):
+        if self.cancels_to_lose:
+            self.cancels_to_lose -= 1
+        else:
+            self._interrupt()
+        if self.cancels_answered:
+            self._after(self.latency, self._cancel_ends)
+
+    def _cancel_ends(self):
+        self._cancelling = False
+        self.report(self.session.cancel_ended)
