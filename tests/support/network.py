@@ -24,8 +24,8 @@ def program(name):
 
     def unpack(folder):
         with apt() as packages:
-            packages.unpack(folder, "iproute2")
-        write_launchers(folder, [next(folder.glob("**/bin/ip"))])
+            packages.unpack(folder / "root", "iproute2")  # its bin/ip is not our launcher
+        write_launchers(folder, [next(folder.glob("root/**/bin/ip"))])
 
     if found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
         return found
