@@ -271,8 +271,7 @@ class Postgres:
     def _execute(self, sql, text, simple):
         self._allow(sql)
         word = sql.split()[0]
-        if found := re.search(r"deadline='([\d.]+)'", text):
-            self.deadline = min(self.deadline, float(found[1]) - EPOCH)
+        self._note_deadline(text)
         if call := CALL.search(sql):
             return (yield from self._work(word, text, call[1], int(call[2]), int(call[3])))
         if word == "COPY":
@@ -300,9 +299,15 @@ class Postgres:
                 word = "ROLLBACK"
                 self._end()
             self.status = "T" if "CHAIN" in sql else "I"
+        if self.status == "T":
+            self._note_deadline(text)  # AND CHAIN hands its tags on
         if self.status == "T" and (found := re.search(r"timeout='(\d+)ms'\*/ BEGIN", text)):
             self.deadline = min(self.deadline, self.now + int(found[1]) / 1000)
         return command_complete(word)
+
+    def _note_deadline(self, text):
+        if found := re.search(r"deadline='([\d.]+)'", text):
+            self.deadline = min(self.deadline, float(found[1]) - EPOCH)
 
     def _work(self, word, text, function, id, ms):
         limits = self.setting(TIMER), self.session[TIMER]

@@ -179,6 +179,7 @@ class Conversation(RuleBasedStateMachine):
         sql = self.tagged(tag, "COPY t FROM STDIN")
         self.send(wire.query(sql) if simple else wire.extended(sql, "0") + SYNC, stall)
         self.send(wire.copy_data("1\n") + wire.COPY_DONE + (b"" if simple else SYNC))
+        self.send(wire.close_statement() + SYNC)  # a later Bind must not start a COPY unawares
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):
