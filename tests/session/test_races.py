@@ -135,7 +135,9 @@ def test_a_transaction_chained_to_one_that_was_rolled_back_has_its_own_limits():
         "SAVEPOINT s; ROLLBACK TO s; SELECT fail(1, 0); COMMIT",
     ],
 )
-def test_a_query_that_fails_short_of_its_commit_keeps_the_deadline(rig, sql):
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_query_that_fails_short_of_its_commit_keeps_the_deadline(pooled, sql):
+    rig = Rig(pooled=pooled)
     rig.query("/*timeout='100ms'*/ BEGIN")
     assert rig.query(sql).status == "E"
     rig.wait(0.2)

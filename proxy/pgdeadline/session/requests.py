@@ -92,7 +92,9 @@ def note_status(s: State, run: Run, status: int) -> None:
     """Corrects our prediction by the ReadyForQuery that ended `run`."""
     s.status = status
     s.stopped = None
-    if s.ready_owed or s.unit_steers:
+    # A Sync of ours that trails the run changes nothing, and knows nothing of its transaction.
+    trailing = len(s.runs) == 1 and s.runs[0].purpose is Purpose.ABSORB
+    if s.ready_owed > int(trailing) or s.unit_steers:
         return
     s.in_block, s.failed = status != IDLE, status == FAILED
     if s.unit_open:
