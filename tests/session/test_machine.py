@@ -80,6 +80,8 @@ class Conversation(RuleBasedStateMachine):
         self.left, self.left_at, self.last_busy = False, inf, 0.0
 
     def tagged(self, tag, sql):
+        if sql == "ROLLBACK AND CHAIN":
+            return sql  # the proxy may answer it, and then the model never sees the tag
         if isinstance(tag, float):
             return f"/*deadline='{EPOCH + self.rig.now + tag:.4f}'*/ {sql}"
         return sql if tag == "" else f"/*timeout='{tag}ms'*/ {sql}"
