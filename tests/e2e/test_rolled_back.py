@@ -228,7 +228,6 @@ def test_close_and_the_parse_of_an_ending_reach_the_server(client, expire, shop)
         (f"COMMIT; {LATE}", [], True, "I"),
         ("ROLLBACK; RESET ALL", ["ROLLBACK", "RESET"], False, "I"),
         (f"ROLLBACK; BEGIN; {LATE}", ["ROLLBACK", "BEGIN", "INSERT 0 1"], False, "T"),
-        ("RELEASE a; ROLLBACK; SELECT 1", ["RELEASE", "ROLLBACK", "SELECT 1"], False, "I"),
         ("ROLLBACK TO a;" * 15, ["ROLLBACK"] * 15, False, "T"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

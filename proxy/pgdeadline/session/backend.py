@@ -32,6 +32,7 @@ from pgdeadline.wire.framing import (
     PARAMETER_STATUS,
     PARSE_COMPLETE,
     READY,
+    ProtocolError,
     read_length,
 )
 
@@ -69,11 +70,7 @@ def read(s: State, data: bytes, now: float) -> None:
             position = _skip_rows(data, stop, last_header)
             continue
         if not HEADER <= stop - position <= MAX_REPLY:
-            s.to_client.append(data[start:position])
-            s.log("closed a session whose server broke the protocol")
-            problem = "pgdeadline got a message of invalid length from the server"
-            s.close(End.RESET_AND_CANCEL, errors.fatal(errors.PROTOCOL_VIOLATION, problem))
-            return
+            raise ProtocolError("invalid message length")
         if stop > end:
             inbox.need = stop - position
             break
@@ -95,6 +92,13 @@ def read(s: State, data: bytes, now: float) -> None:
         s.to_client.append(data[start:position])
 
 
+def refuse_server(s: State, problem: str, now: float) -> None:
+    s.log("closed a session whose server broke the protocol", problem=problem)
+    watchdog.server_lost(s, now)
+    problem = f"pgdeadline cannot read what the server sent: {problem}"
+    s.close(End.RESET_AND_CANCEL, errors.fatal(errors.PROTOCOL_VIOLATION, problem))
+
+
 def _skip_rows(data: bytes, position: int, last_header: int) -> int:
     while position <= last_header and (data[position] == DATA_ROW or data[position] == COPY_DATA):
         position += 1 + read_length(data, position + 1)[0]
@@ -112,6 +116,8 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
         s.read_ahead = s.reader = None
     if kind == PARAMETER_STATUS or kind == NOTIFICATION or not s.runs:
         return s.release(data[start:stop]) if s.held_reply else None
+    if kind == READY and data[stop - 1] not in messages.READY:
+        raise ProtocolError("invalid transaction status")
     run = s.runs[0]
     if run.purpose is not Purpose.CLIENT:
         return own_replies.on_reply(s, run, kind, data[start:stop], now)

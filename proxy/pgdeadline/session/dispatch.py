@@ -80,6 +80,9 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
 
     if careful:
         requests.flush(s)  # seeing each reply as it happens tells us whose timer runs
+    tags = statement.tags
+    if tags is not None and tags.deadline is not None and not statement.takes_snapshot:
+        message = inject.without_comments(run, message)
     ahead = len(s.to_server)
     if s.rolled_back is not None:
         rolled_back.revive(s, s.rolled_back, run)

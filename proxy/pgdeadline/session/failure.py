@@ -98,6 +98,8 @@ def explain(s: State, run: Run, fields: Fields, message: bytes, now: float) -> b
         culprit = run if run.stopping else s.stopped
         if culprit is None and interrupted and not by_request:
             culprit = _timer_owner(s, run, text, now)
+        elif culprit is None and not run.client_cancelled and _timer_fired(s, run, now):
+            culprit = run if interrupted else None  # the server can misname its own late timer
         if culprit is not None and culprit.budget is not None:
             run.outcome = TIMEOUT
             return wording.timed_out(fields, culprit, culprit.budget)

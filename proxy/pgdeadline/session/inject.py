@@ -12,6 +12,7 @@ No method is safe for every statement:
   returns to the session's values.
 """
 
+import re
 from math import inf
 from typing import Final
 
@@ -29,6 +30,8 @@ from pgdeadline.wire.framing import HEADER, write_length
 _MAX_REPLAY: Final = 1 << 20
 _READS_OWN_TEXT: Final = b"current_query"  # it would return our prefix
 _MAX_SEARCH: Final = 1 << 16
+_COMMENTS: Final = rb"(?:[\s;]|/\*[ -)+-.0-~]*+\*/)*+"  # ASCII only, so positions stay the same
+_TRANSACTION_COMMAND: Final = re.compile(_COMMENTS + rb"([\w\s,]++)" + _COMMENTS)
 _UNDOES_OURS: Final = (Command.ROLLBACK, Command.ROLLBACK_TO)
 
 
@@ -149,6 +152,19 @@ def _carry(s: State, run: Run, commands: Commands, message: bytes) -> None:
         run.carrier, run.hidden, run.shift = Carrier.PREFIX, len(commands), len(prefix)
         length = write_length(len(message) - 1 + len(prefix))
         s.to_server += (b"Q" + length + prefix, message[HEADER:])
+
+
+def without_comments(run: Run, message: bytes) -> bytes:
+    """Before Postgres 16 each text of a BEGIN, with its comment, is a row of pg_stat_statements.
+
+    So the comments around a transaction command become spaces, which the server trims.
+    """
+    sent_now = run.simple or run.parses is not None
+    match = _TRANSACTION_COMMAND.fullmatch(run.text) if sent_now and len(run.text) < 4096 else None
+    if match is None or run.statement.commands in ((), (Command.OTHER,)):
+        return message
+    bare = (b" " * match.start(1) + match[1]).ljust(len(run.text))
+    return message.replace(run.text + b"\0", bare + b"\0", 1)
 
 
 def absorb_in_pooler(s: State, run: Run, now: float) -> None:

@@ -18,6 +18,7 @@ from functools import lru_cache
 from math import ceil, inf
 from typing import Final
 
+from pgdeadline.wire.framing import ProtocolError
 from pgdeadline.wire.messages import DataRow
 
 Pair = tuple[int, int]
@@ -36,7 +37,7 @@ MAY_CALL: Final = (
 )
 
 _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
-_SHOWN: Final = re.compile(rb"(\d+)(d|h|min|s|ms)?")
+_SHOWN: Final = re.compile(rb"(\d{1,10})(d|h|min|s|ms)?")
 # Before Postgres 16 each distinct SET is a row of pg_stat_statements. These make at most 250.
 _MANTISSAS: Final = (10, 12, 15, 18, 20, 25, 30, 40, 45, 50, 60, 70, 80, 90)
 _STEPS: Final = sorted({m * 10**e // 10 for m in _MANTISSAS for e in range(9)} | {MAX_MS})
@@ -129,15 +130,17 @@ def step_down(value: int) -> int:
     return _STEPS[bisect_right(_STEPS, value) - 1] if value else 0
 
 
-def columns_of(row: bytes) -> list[bytes]:
-    return [column.value or b"" for column in DataRow.parse(row).columns]
+def columns_of(row: bytes, at_least: int) -> list[bytes]:
+    columns = DataRow.parse(row).columns
+    if len(columns) < at_least:
+        raise ProtocolError("a row has too few columns")
+    return [column.value or b"" for column in columns]
 
 
 def read_setting(shown: bytes) -> int:
-    """Raises ValueError for what Postgres would not show."""
     match = _SHOWN.fullmatch(shown)
     if match is None:
-        raise ValueError("not a duration")
+        raise ProtocolError("a timeout is not a duration")
     return int(match[1]) * _UNITS[match[2] or b"ms"]
 
 
@@ -171,7 +174,7 @@ def _compare_and_set(wanted: Pair, in_force: Pair, own: Pair) -> Commands:
 
 @lru_cache(maxsize=256)
 def _own_values(row: bytes) -> Pair:
-    columns = columns_of(row)
+    columns = columns_of(row, 2)
     return read_setting(columns[0]), read_setting(columns[1])
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Final
 
-from construct import ConstructError
-
 from pgdeadline.session.prepared import NAME_BYTES
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import Inbox, ProtocolError
@@ -24,10 +22,7 @@ class Startup:
 
     @classmethod
     def read(cls, packet: bytes) -> "Startup":
-        try:
-            message = messages.StartupMessage.parse(packet)
-        except ConstructError:
-            raise ProtocolError("invalid startup packet layout") from None
+        message = messages.StartupMessage.parse(packet)
         return cls(packet, {pair.name: pair.value for pair in message.parameters})
 
     @property
@@ -93,17 +88,14 @@ class Login:
 
     def _from_server(self, message: bytes) -> None:
         kind = message[0]
-        try:
-            if kind == framing.AUTHENTICATION:
-                message = self._authentication(message)
-            elif kind == framing.PARAMETER_STATUS:
-                note_parameter(self.parameters, message)
-            elif kind == framing.BACKEND_KEY:
-                self.key = message[framing.HEADER :]
-            elif kind == framing.READY:
-                self.ready = True
-        except ConstructError:
-            raise ProtocolError("the upstream sent a malformed message") from None
+        if kind == framing.AUTHENTICATION:
+            message = self._authentication(message)
+        elif kind == framing.PARAMETER_STATUS:
+            note_parameter(self.parameters, message)
+        elif kind == framing.BACKEND_KEY:
+            self.key = message[framing.HEADER :]
+        elif kind == framing.READY:
+            self.ready = True
         if kind == framing.ERROR:
             self.refused = errors.read_fields(message).get(errors.CODE, b"")
         else:

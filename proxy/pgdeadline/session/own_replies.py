@@ -53,7 +53,7 @@ def _answered(s: State, run: Run, now: float) -> bytes:
         if s.status != IDLE or purpose is Purpose.CHAIN:
             watchdog.server_lost(s, now)
             return wording.unknown_outcome("the transaction could not be rolled back")
-    elif purpose is Purpose.ROLL_BACK and s.rolled_back is not None:
+    elif purpose is Purpose.ROLL_BACK and s.rolled_back is not None and len(run.rows) == 3:
         rolled_back.note_characteristics(s.rolled_back, _values(run))
     if s.turn is None:
         requests.rest(s, now)
@@ -76,9 +76,9 @@ def _learn(s: State, question: Run, subject: Run) -> None:
     try:
         statement_timeout, lock_timeout = map(limits.read_setting, values)
         known.shown = (statement_timeout, lock_timeout)
-    except ValueError:
+    except (ValueError, framing.ProtocolError):
         known.usable = False
 
 
 def _values(run: Run) -> list[bytes]:
-    return [limits.columns_of(row)[0] for row in run.rows]
+    return [limits.columns_of(row, 1)[0] for row in run.rows]

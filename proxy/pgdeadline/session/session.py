@@ -15,6 +15,7 @@ from math import inf
 from pgdeadline.session import backend, frontend, watchdog, wording
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
+from pgdeadline.wire.framing import ProtocolError
 
 
 class Session(State):
@@ -28,7 +29,10 @@ class Session(State):
 
     def server_data(self, data: bytes, now: float) -> None:
         if self.end is None:
-            backend.read(self, data, now)
+            try:
+                backend.read(self, data, now)
+            except ProtocolError as error:
+                backend.refuse_server(self, str(error), now)
             if self.client_gone:
                 self.to_client.clear()
             if self.held or self.client_gone:

@@ -153,7 +153,7 @@ class State:
         self.attention = True
 
     def close(self, end: End, last_words: bytes = b"") -> None:
-        if last_words and not self.reply_left:
+        if last_words and not (self.reply_left or self.client_gone):
             self.to_client.append(last_words)
         self.end = end
         self.attention = True

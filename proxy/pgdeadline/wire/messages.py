@@ -9,6 +9,7 @@ from construct import (
     Bytes,
     Const,
     Construct,
+    ConstructError,
     GreedyBytes,
     GreedyRange,
     If,
@@ -22,6 +23,8 @@ from construct import (
     Struct,
     this,
 )
+
+from pgdeadline.wire.framing import ProtocolError
 
 CANCEL_REQUEST_CODE: Final = 80877102
 SSL_REQUEST_CODE: Final = 80877103
@@ -48,8 +51,12 @@ class Message:
         return self._kind + bytes(self._layout.build(fields))
 
     def parse(self, message: bytes) -> Any:
-        """The fields of one whole message. Raises ConstructError if it is malformed."""
-        return self._layout.parse(message[len(self._kind) :])
+        """The fields of one whole message. Raises ProtocolError if it is malformed."""
+        try:
+            return self._layout.parse(message[len(self._kind) :])
+        except ConstructError:
+            what = f"message of type {self._kind.decode()}" if self._kind else "startup packet"
+            raise ProtocolError(f"invalid {what}") from None
 
 
 StartupMessage = Message(
