@@ -7,7 +7,8 @@ import heapq
 from itertools import count
 from math import inf
 
-from pgdeadline.policy.rule import Rule
+from pgdeadline.policy.policies import Policies
+from pgdeadline.policy.tenant import Tenant
 from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import Context, End
@@ -28,7 +29,8 @@ class Rig:
         self.server = Postgres(**server)
         login = Login(Startup.read(wire.startup(user="app")), False, True)
         login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
-        self.session = Session(Context(epoch=EPOCH, rule=rule or Rule()), login)
+        policies = Policies([Tenant(budget=rule or {})])
+        self.session = Session(Context(epoch=EPOCH, policies=policies), login)
         self.replies = wire.Replies()  # all that the client has got
         self.partial = bytearray()
         self.cancels = []  # when each was sent

@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pgdeadline.policy.rule import Rule
 from tests.session.ledger import Ledger
 from tests.session.model import CALL, EPOCH, Postgres, take_messages
 from tests.session.rig import Rig
@@ -21,7 +20,7 @@ from tests.support.wire import FLUSH, SYNC
 
 one_of = st.sampled_from
 SLACK = 0.2  # cancel_grace, and a few round trips at the worst latency
-RULES = [Rule(), Rule(set_local=False), Rule(idle_in_transaction=0.3, plain=False)]
+RULES = [{}, {"set_local": False}, {"idle_in_transaction": 0.3}]
 TAGS = one_of(["", "", "", 50, 50, 100, 60_000, 0, 0.15, 0.4, -1.0])  # timeouts and deadlines
 WORK = st.builds(
     str.format,
@@ -213,7 +212,7 @@ class Conversation(RuleBasedStateMachine):
         assert now <= self.left_at + context.goodbye_grace + bound, "an orphan runs on"
         if work is None and server.status != "I":
             idle_since = max(server.last_read, self.last_busy)
-            due = min(server.deadline, idle_since + context.rule.idle_in_transaction)
+            due = min(server.deadline, idle_since + self.rig.session.rule.idle_in_transaction)
             copying = self.rig.replies[-1:] and self.rig.replies[-1].kind == "G"
             assert copying or now <= max(due, idle_since) + bound, "an idle transaction stays"
         elif work is not None:

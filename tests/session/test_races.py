@@ -2,7 +2,6 @@
 
 import pytest
 
-from pgdeadline.policy.rule import Rule
 from pgdeadline.session.dispatch import MAX_IN_FLIGHT
 from pgdeadline.session.frontend import MAX_TEXT
 from pgdeadline.session.prepared import MAX_NAMES
@@ -19,7 +18,7 @@ def insert(id, takes, timeout=None, function="work"):
 @pytest.fixture
 def rig():
     """Only the proxy's own timer runs, so every stop is a cancel."""
-    return Rig(Rule(set_local=False))
+    return Rig({"set_local": False})
 
 
 @pytest.mark.parametrize("pooled", [False, True])
@@ -116,7 +115,7 @@ def test_set_config_revoked_in_autocommit_goes_unnoticed():
 
 
 def test_a_transaction_chained_to_one_that_was_rolled_back_has_its_own_limits():
-    rig = Rig(Rule(idle_in_transaction=0.3, plain=False))
+    rig = Rig({"idle_in_transaction": 0.3})
     rig.query("BEGIN")
     rig.wait(1)
     assert rig.query("ROLLBACK AND CHAIN").status == "T"

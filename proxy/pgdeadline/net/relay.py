@@ -149,6 +149,7 @@ class Relay:
         for event in session.events:
             log.warning(event.message, extra={"fields": event.fields})
         session.events.clear()
+        session.stops.clear()
         if session.end is not None:
             self._close(session.end)
             return

@@ -162,13 +162,14 @@ class Proxy:
         if not login.ready:
             return False
         client = greeter.client
-        session = Session(self._context, login)
+        session = Session(self._context, login, time.monotonic())
         relay = Relay(self, session, route, client.transport, server.transport)
         self._relays.add(relay)
         if session.key:
             self._by_key[session.key] = relay
         client.resume()
         server.resume()
+        relay.report(session.tick)
         if server.inbox.size:
             relay.server_data(server.inbox.take_all())
         if client.inbox.size:

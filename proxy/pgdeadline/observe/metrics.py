@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from pgdeadline.session.tally import DURATION_BUCKETS, OUTCOMES, Tally
+from pgdeadline.session.tally import DURATIONS, OUTCOMES, Tally
 
 # Each of these fields of Tally is exported as pgdeadline_<field>_total.
 COUNTERS: Final = {
@@ -21,7 +21,7 @@ COUNTERS: Final = {
     "give_ups": "Connections that were dropped because the server did not stop in time.",
 }
 
-_BOUNDS: Final = (*map(floatToGoString, DURATION_BUCKETS), "+Inf")
+_BOUNDS: Final = (*map(floatToGoString, DURATIONS), "+Inf")
 
 
 def build_registry(tally: Tally) -> CollectorRegistry:
@@ -54,8 +54,9 @@ class TallyCollector(Collector):
                 # Zeros too: rate() misses the first timeout of a series that starts at 1.
                 for outcome, count in zip(OUTCOMES, series.outcomes.copy(), strict=True):
                     statements.add_metric((*labels, outcome), count)
-                buckets = list(zip(_BOUNDS, accumulate(series.durations.copy()), strict=True))
-                durations.add_metric(labels, buckets, series.seconds)
+                counts = map(sum, zip(series.data.counts, series.others.counts, strict=True))
+                buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
+                durations.add_metric(labels, buckets, series.data.total + series.others.total)
         yield statements
         yield durations
         for field, meaning in COUNTERS.items():

@@ -2,17 +2,12 @@
 
 from math import inf
 
-from pgdeadline.policy.rule import Rule
+from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.sql.statement import Kind, Statement, Tags
 
 
 class Transaction:
     """What earlier statements have said about the transaction that they belong to."""
-
-    __slots__ = (
-        "began", "deadline", "due", "due_source", "idle_limit", "lock_timeout", "request_id",
-        "route", "tenant", "timeout_at", "traceparent",
-    )  # fmt: skip
 
     def __init__(self, began: float) -> None:
         self.began = began
@@ -26,10 +21,13 @@ class Transaction:
         self.due = inf  # the earliest of all its limits
         self.due_source = ""
         self.idle_limit = inf
+        self.observed = False  # observe mode has counted its rollback
+        self.rule: Rule | None = None  # of its last statement; once one enforces, the last such
 
     def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
         """A copy with a statement's tags, which count only once the statement is let through."""
         new = Transaction(self.began)
+        new.rule, new.observed = self.rule, self.observed
         new.deadline, new.timeout_at = self.deadline, self.timeout_at
         new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
         if tags.deadline is not None and tags.deadline - epoch < new.deadline:
@@ -46,6 +44,8 @@ class Transaction:
 
     def limit(self, rule: Rule) -> None:
         """Brings `due` forward. Nothing ever puts it back."""
+        if rule.mode is Mode.ENFORCE or self.rule is None or self.rule.mode is not Mode.ENFORCE:
+            self.rule = rule
         if self.deadline - rule.margin < self.due:
             self.due, self.due_source = self.deadline - rule.margin, "the deadline tag"
         if self.timeout_at < self.due:
@@ -74,7 +74,8 @@ class Budget:
         return timeout if timeout < deadline else deadline
 
     def lock_left(self, left: float) -> float:
-        return self.lock if self.lock < inf else left * self.rule.lock_share
+        share = self.rule.lock_share
+        return self.lock if self.lock < inf or share == inf else left * share
 
     def source(self, turn: float) -> str:
         return self.timeout_source if self._by_timeout(turn) else self.transaction.due_source

@@ -1,12 +1,22 @@
 """The limits that apply to one route of one tenant. Durations are seconds; `inf` is none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from math import inf
+
+
+class Mode(Enum):
+    """In order of strictness."""
+
+    OFF = 0
+    OBSERVE = 1
+    ENFORCE = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
     tenant: str = "default"
+    mode: Mode = Mode.ENFORCE
     default: float = inf
     max: float = inf
     margin: float = 0.0
@@ -16,4 +26,7 @@ class Rule:
     transaction: float = inf
     idle_in_transaction: float = inf
     set_local: bool = True
-    plain: bool = True  # it limits nothing that has no tag
+    tag_application_name: bool = False
+    named_route: bool = False  # the policy names it, so metrics never count it as `other`
+    plain: bool = True  # it enforces, and has nothing to do for a statement without tags
+    origins: dict[str, str] = field(default_factory=dict)  # the table that gave each key

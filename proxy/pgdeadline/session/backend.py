@@ -6,11 +6,12 @@ rows and ordinary replies leave as one slice of what was read.
 
 from typing import Final
 
-from pgdeadline.session import failure, own_replies, requests, watchdog
+from pgdeadline.session import failure, outcomes, own_replies, requests, watchdog
 from pgdeadline.session.limits import NONE
 from pgdeadline.session.login import note_parameter
 from pgdeadline.session.prepared import apply_sql
 from pgdeadline.session.run import Carrier, Copy, Purpose, Run
+from pgdeadline.session.sparing import sets_timeout
 from pgdeadline.session.state import End, State
 from pgdeadline.session.tally import OK
 from pgdeadline.sql.statement import Command
@@ -23,6 +24,7 @@ from pgdeadline.wire.framing import (
     COPY_IN,
     DATA_ROW,
     ERROR,
+    FAILED,
     FUNCTION_RESULT,
     HEADER,
     IDLE,
@@ -45,6 +47,7 @@ _ENDS_OURS: Final = {
     Carrier.QUERY: frozenset(b"Z"),
 }
 _ENDED: Final = (b"COMMIT\0", b"ROLLBACK\0")
+_NAME: Final = b"application_name\0"
 # A limit with less than this to spare could catch our next SET on a busy server.
 _TIGHT: Final = 0.025
 
@@ -111,6 +114,8 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
     if kind == NOTICE:
         return failure.on_notice(s, data[start:stop], now)
     if kind == PARAMETER_STATUS:
+        if _reports_our_name(s, data[start:stop]):
+            return b""
         note_parameter(s.parameters, data[start:stop])
         s.read_parameters()
         s.read_ahead = s.reader = None
@@ -159,6 +164,15 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
     return s.release(data[start:stop]) if s.held_reply else None
 
 
+def _reports_our_name(s: State, message: bytes) -> bool:
+    """Whether a ParameterStatus only shows our application_name coming or going."""
+    if not (s.tagged_name or s.name_hidden) or not message.startswith(_NAME, HEADER):
+        return False
+    name, was_hidden = message[HEADER + len(_NAME) : -1], s.name_hidden
+    s.name_hidden = name == s.tagged_name != b""
+    return s.name_hidden or (was_hidden and name == s.parameters.get(b"application_name"))
+
+
 def _is_late(run: Run, now: float) -> bool:
     return run.stopping or (run.limits[0] != 0 and run.limits[0] / 1000 - (now - run.sent) < _TIGHT)
 
@@ -179,7 +193,8 @@ def _copy_in(s: State, run: Run) -> None:
 
 def _ready(s: State, run: Run, status: int, now: float) -> bytes | None:
     requests.pop(s, now)
-    requests.note_status(s, run, status)
+    was_failed = s.status == FAILED
+    requests.note_status(s, run, status, now)
     instead = None
     if run.error is not None:
         instead = run.error + messages.READY[status]
@@ -196,6 +211,9 @@ def _ready(s: State, run: Run, status: int, now: float) -> bytes | None:
         if status == IDLE and spare < 0.001 and not s.pooled:
             requests.send_own(s, requests.own_run(Purpose.ABSORB), (), now)
     _finish(s, run, now)
+    if s.sparing.changed and status == IDLE:
+        undone = was_failed or requests.first_command(run) is Command.ROLLBACK
+        s.sparing.end_transaction(run.outcome == OK and not undone)
     if s.transaction is not None:
         requests.rest(s, now)
     return instead
@@ -210,21 +228,23 @@ def _settle(s: State, run: Run, replies: bytes, now: float) -> None:
     requests.send_own(s, settle, limits.select(NONE, now) if may_restore else (), now)
     limits.trusted_until = 0.0
     watchdog.bound_own_request(s)
-    _follow_names(s, run)
+    _follow(s, run)
 
 
 def _finish(s: State, run: Run, now: float) -> None:
     """Its last reply has come, which for one that failed is the ReadyForQuery."""
-    requests.count(run, now)
+    outcomes.count(s, run, now)
     if run.budget is not None:
         run.ended = now
         s.last_timed = run
     elif run.ready:
         s.last_timed = None
-    _follow_names(s, run)
+    _follow(s, run)
 
 
-def _follow_names(s: State, run: Run) -> None:
+def _follow(s: State, run: Run) -> None:
     statement = run.statement
+    if sets_timeout(statement) and run.executes and run.outcome == OK:
+        s.sparing.follow(statement)
     if (statement.prepares or statement.deallocates) and run.executes:
         apply_sql(s.statements, statement, run.text, run.outcome == OK)

@@ -9,12 +9,14 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget, Transaction, budget_for
-from pgdeadline.session import inject, requests, rolled_back, wording
+from pgdeadline.policy.rule import Mode
+from pgdeadline.session import inject, requests, retire, rolled_back, wording
 from pgdeadline.session.limits import NONE
 from pgdeadline.session.prepared import MAX_NAMES, with_prepared_tags
 from pgdeadline.session.refuse import refuse
 from pgdeadline.session.requests import first_command, wait
 from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
+from pgdeadline.session.sparing import sets_timeout
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED, OK, Series
 from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement
@@ -39,6 +41,13 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     runs = s.runs
     if s.cancel_in_flight or (runs and _runs_alone(s, run)):
         return wait(s)
+    if (s.retire_at <= now or s.policies is not s.context.policies) and s.between_transactions():
+        if s.retire_at <= now:
+            retire.retire(s)
+            return False
+        s.adopt_policies(now)
+    if s.idle_at <= now:
+        rolled_back.observe(s)
     if s.idle_at <= now and s.in_block:
         rolled_back.roll_back(s, now)
         return wait(s)
@@ -54,6 +63,7 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     transaction = s.transaction
     if statement is NOTHING:
         run.budget = _commit_budget(s, run, now)
+        run.passive = s.rule.mode is not Mode.ENFORCE and run.budget is None
     elif statement.tags is None and transaction is None and s.rule.plain:
         run.route = s.route
         run.series = s.series or _first_series(s)
@@ -61,10 +71,14 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
         transaction = _apply_rules(s, run, now)
 
     budget = run.budget
-    careful = budget is not None or s.limits.applied != NONE
+    careful = budget is not None or s.limits.applied != NONE or run.name != b""
     if runs and not _may_follow(s, run, careful):
         return wait(s)
-    if statement.tags is not None and statement.tags.problem is not None and not s.warned:
+    if (
+        statement.tags is not None
+        and statement.tags.problem is not None
+        and not (s.warned or run.passive)
+    ):
         if runs:
             return wait(s)
         s.warned = True
@@ -82,7 +96,7 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
         requests.flush(s)  # seeing each reply as it happens tells us whose timer runs
     tags = statement.tags
     if tags is not None and tags.deadline is not None and not statement.takes_snapshot:
-        message = inject.without_comments(run, message)
+        message = message if run.passive else inject.without_comments(run, message)
     ahead = len(s.to_server)
     if s.rolled_back is not None:
         rolled_back.revive(s, s.rolled_back, run)
@@ -123,10 +137,12 @@ def _runs_alone(s: State, run: Run) -> bool:
         or statement.changes_dialect
         or statement.prepares
         or statement.deallocates
+        or (sets_timeout(statement) and not s.rule.plain and not last.passive)
     ):
         return True
     # A COMMIT is never cancelled, so we must always know whether it is the one that runs.
-    if run.is_commit() or (last.is_commit() and run.statement is not NOTHING):
+    commit = run.is_commit() or (last.is_commit() and run.statement is not NOTHING)
+    if commit and not last.passive:
         return True
     if run.parses and run.parses in s.statements:
         return True
@@ -136,12 +152,14 @@ def _runs_alone(s: State, run: Run) -> bool:
 def _may_follow(s: State, run: Run, careful: bool) -> bool:
     last = s.runs[-1]
     before = last.budget
+    if last.passive and not run.passive and run.statement is not NOTHING:
+        return False  # a cancel for this one must not reach what is only observed
     if s.ready_owed:
         prepared = run.prepared
         if prepared is not None and prepared.pending and run.parses is None:
             return False  # if its Parse is skipped, the name means another statement
         # Behind a pooler a cancel needs our link alive, and then only one unit can be stopped.
-        return not (careful or before is not None or s.pooled)
+        return not (careful or before is not None or (s.pooled and not run.passive))
     if before is None and not careful:
         return True
     if len(s.runs) <= 3 and all(_is_instant(earlier) for earlier in s.runs):
@@ -172,11 +190,20 @@ def _apply_rules(s: State, run: Run, now: float) -> Transaction:
         transaction = Transaction(turn)
     if statement.tags is not None:
         transaction = transaction.tagged(statement.tags, turn, s.context.epoch)
-    rule = s.rule
     run.route = route = transaction.route or s.route
-    run.series = s.context.tally.series(rule.tenant, route)
-    transaction.limit(rule)
-    run.budget = budget_for(statement, transaction, rule, s.spared)
+    rule = s.policies.rule(s.tenant, route, transaction.tenant)
+    run.series = s.context.tally.series(rule.tenant, route, rule.named_route)
+    run.passive = rule.mode is not Mode.ENFORCE
+    if rule.mode is not Mode.OFF:
+        transaction.limit(rule)
+        spared = s.sparing.spared or statement.disables_timeout is True
+        budget = budget_for(statement, transaction, rule, spared)
+        if run.passive:
+            run.watched = budget
+        else:
+            run.budget = budget
+            if rule.tag_application_name:
+                run.name = inject.application_name(s, transaction)
     return transaction
 
 
@@ -195,7 +222,7 @@ def _turn(s: State, run: Run, now: float) -> float:
 
 
 def _first_series(s: State) -> Series:
-    s.series = series = s.context.tally.series(s.rule.tenant, s.route)
+    s.series = series = s.context.tally.series(s.rule.tenant, s.route, s.rule.named_route)
     return series
 
 

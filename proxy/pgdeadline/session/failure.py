@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgdeadline.session import requests, watchdog, wording
+from pgdeadline.session import outcomes, requests, watchdog, wording
 from pgdeadline.session.run import Carrier, Copy, Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, LOCK_TIMEOUT, TIMEOUT
@@ -22,6 +22,7 @@ def on_notice(s: State, message: bytes, now: float) -> bytes | None:
         if message.endswith(_STANDBY_WAIT, 0, -1) and (s.stopped or _timer_fired(s, run, now)):
             # The server goes on to report success, for a commit that no standby has.
             run.outcome = TIMEOUT
+            outcomes.count(s, run, now, "08007")
             s.log("a cancel cut short the wait for a synchronous standby", route=run.route)
             watchdog.server_lost(s, now)
             return wording.unknown_outcome(
@@ -100,6 +101,8 @@ def explain(s: State, run: Run, fields: Fields, message: bytes, now: float) -> b
             culprit = _timer_owner(s, run, text, now)
         elif culprit is None and not run.client_cancelled and _timer_fired(s, run, now):
             culprit = run if interrupted else None  # the server can misname its own late timer
+        if s.stopped is not None and interrupted and b"statement timeout" not in text:
+            s.context.tally.cancels_effective += 1
         if culprit is not None and culprit.budget is not None:
             run.outcome = TIMEOUT
             return wording.timed_out(fields, culprit, culprit.budget)
@@ -171,7 +174,7 @@ def _skip_unit(s: State, failed: Run, now: float) -> None:
     for run in first.values():
         requests.undo(s, run)
     if not failed.ready:
-        requests.count(requests.pop(s, now), now)
+        outcomes.count(s, requests.pop(s, now), now)
         s.skipping = s.unit_open = True
         # A COMMIT that fails ends the block all the same.
         s.in_block = s.failed = failed.in_block and not (failed.is_commit() and failed.replies == 1)
@@ -186,7 +189,7 @@ def _fence(s: State, run: Run, now: float) -> None:
 
     The error does not say how many that is, so we mark the place with a Sync and a Close of ours.
     """
-    requests.count(requests.pop(s, now), now)
+    outcomes.count(s, requests.pop(s, now), now)
     fence = requests.own_run(Purpose.FENCE)
     fence.ready, fence.replies = True, 1
     fence.outcome, fence.transaction = ERROR, run.transaction

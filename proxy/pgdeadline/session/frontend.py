@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from pgdeadline.policy.rule import Mode
 from pgdeadline.session import requests, watchdog
 from pgdeadline.session.dispatch import dispatch
 from pgdeadline.session.prepared import NAME_BYTES, UNSEEN, Prepared
@@ -79,7 +80,11 @@ def pump(s: State, now: float) -> None:
         position = stop
     inbox.advance(position)
     # A timer can be trusted only if the end of its statement will show.
-    if s.unflushed and s.runs and (s.runs[-1].budget is not None or s.transaction is not None):
+    if (
+        s.unflushed
+        and s.runs
+        and (s.runs[-1].budget is not None or (s.transaction is not None and not _only_observes(s)))
+    ):
         requests.flush(s)
 
 
@@ -115,11 +120,10 @@ def _message(s: State, buffer: bytes, start: int, end: int, now: float) -> int:
     if kind == SYNC and (s.skipping or s.runs) and (done := _sync(s, now)) is not None:
         return stop if done else _STOP
     if s.skipping:
-        s.passing = Passing.DROP
-        return stop
+        return _discard(s, buffer, start, stop)
     if kind == FLUSH:
-        requests.flush(s)
-        return stop
+        s.unflushed = False
+        return _forward(s, buffer, start, stop)
 
     run = Run()
     if (kind == QUERY or kind == PARSE) and length > MAX_TEXT:
@@ -265,8 +269,7 @@ def _sync(s: State, now: float) -> bool | None:
 def _copy(s: State, buffer: bytes, start: int, stop: int, end: int) -> int:
     last = s.runs[-1] if s.runs else None
     if last is None or s.skipping or last.purpose is not Purpose.CLIENT:
-        s.passing = Passing.DROP  # as the server does, once a COPY has failed
-        return stop
+        return _discard(s, buffer, start, stop)  # the rest of a COPY that has failed
     if last.statement.copy_in and last.copy is not Copy.IN:
         wait(s)  # for CopyInResponse, so that we know which Syncs the server ignores
         return _STOP
@@ -291,6 +294,19 @@ def _forward(s: State, buffer: bytes, start: int, stop: int) -> int:
     s.to_server.append(buffer[start:stop])
     s.passing = Passing.FORWARD
     return stop
+
+
+def _discard(s: State, buffer: bytes, start: int, stop: int) -> int:
+    """The server would ignore it. Where we only observe, that is left to the server."""
+    if _only_observes(s) and not s.runs and (s.unit_open or not s.skipping):
+        return _forward(s, buffer, start, stop)
+    s.passing = Passing.DROP
+    return stop
+
+
+def _only_observes(s: State) -> bool:
+    rule = s.rule if s.transaction is None else s.transaction.rule or s.rule
+    return rule.mode is not Mode.ENFORCE and s.rolled_back is None
 
 
 def _pass_on(s: State, buffer: bytes, start: int, end: int) -> int:

@@ -16,7 +16,7 @@ import re
 from math import inf
 from typing import Final
 
-from pgdeadline.policy.budget import Budget
+from pgdeadline.policy.budget import Budget, Transaction
 from pgdeadline.session import limits, requests
 from pgdeadline.session.limits import NONE, Commands, Pair, milliseconds
 from pgdeadline.session.prepared import UNSEEN
@@ -32,6 +32,7 @@ _READS_OWN_TEXT: Final = b"current_query"  # it would return our prefix
 _MAX_SEARCH: Final = 1 << 16
 _COMMENTS: Final = rb"(?:[\s;]|/\*[ -)+-.0-~]*+\*/)*+"  # ASCII only, so positions stay the same
 _TRANSACTION_COMMAND: Final = re.compile(_COMMENTS + rb"([\w\s,]++)" + _COMMENTS)
+_UNSAFE_IN_NAME: Final = re.compile(r"[^A-Za-z0-9 _.:/#{}<>@=+-]")
 _UNDOES_OURS: Final = (Command.ROLLBACK, Command.ROLLBACK_TO)
 
 
@@ -39,7 +40,8 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
     """Writes the client's message with the limits it should have. False if we must ask first."""
     known = s.limits
     budget = run.budget
-    wanted = NONE if budget is None else _wanted(s, run, budget, left)
+    harmless = _is_harmless(s, run)
+    wanted = _wanted(run, budget, left) if budget is not None and harmless else NONE
     commands: Commands = ()
     plain = not s.pooled and _is_plain_select(run)
     if not plain:
@@ -53,6 +55,9 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
         )
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = budget is not None and run.binds is None and s.unit_suspended and s.unit_executed
+        naming = run.name != b"" and harmless and may_select and not resumes
+        if naming and known.may_call is None:
+            return _ask(s, run, Purpose.ASK_PRIVILEGE, limits.MAY_CALL, now)
         if known.holds(wanted) or (resumes and not run.simple):
             pass
         elif s.runs and known.unread and known.applied != NONE:
@@ -70,6 +75,10 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
                 wanted = (limits.step_up(wanted[0]), lock)
             commands = known.set_local(wanted, known.shown)
         run.limits = known.applied
+        # Not SET LOCAL: each request id would be a row of pg_stat_statements.
+        if naming and known.may_call:
+            commands += (b"SELECT pg_catalog.set_config('application_name','%b',true)" % run.name,)
+            s.tagged_name = run.name
     if budget is not None and not run.limits[1] and Command.OTHER in run.statement.commands:
         s.context.tally.lock_budgets_skipped += 1
     if not plain:
@@ -93,22 +102,23 @@ def _is_plain_select(run: Run) -> bool:
     return prepared.plain_select
 
 
-def _wanted(s: State, run: Run, budget: Budget, left: float) -> Pair:
+def _is_harmless(s: State, run: Run) -> bool:
+    """Whether SQL of ours ahead of this statement leaves its result as it is."""
     where = run.statement.set_local
-    if where is SetLocal.NEVER or not budget.rule.set_local or not (run.executes or run.streams):
-        return NONE
+    if where is SetLocal.NEVER or not (run.executes or run.streams):
+        return False
     if s.replication and not run.simple:
-        return NONE  # a walsender refuses extended messages
+        return False  # a walsender refuses extended messages
     # A Query after an unsynced Execute does not commit on Postgres 18. With a prefix it would.
     if not s.in_block and (where is SetLocal.IN_BLOCK or (run.simple and s.unit_executed)):
-        return NONE
-    if (
-        run.simple
-        and (
-            requests.first_command(run) is Command.COMMIT  # it would undo ours at once
-            or (not s.in_block and _READS_OWN_TEXT in run.text[:_MAX_SEARCH].lower())
-        )
-    ):
+        return False
+    if run.simple and requests.first_command(run) is Command.COMMIT:
+        return False  # it would undo ours at once
+    return not run.simple or s.in_block or _READS_OWN_TEXT not in run.text[:_MAX_SEARCH].lower()
+
+
+def _wanted(run: Run, budget: Budget, left: float) -> Pair:
+    if not budget.rule.set_local:
         return NONE
     lock = milliseconds(budget.lock_left(left))
     # The server's timer would run on while the portal is suspended and the client thinks.
@@ -152,6 +162,16 @@ def _carry(s: State, run: Run, commands: Commands, message: bytes) -> None:
         run.carrier, run.hidden, run.shift = Carrier.PREFIX, len(commands), len(prefix)
         length = write_length(len(message) - 1 + len(prefix))
         s.to_server += (b"Q" + length + prefix, message[HEADER:])
+
+
+def application_name(s: State, transaction: Transaction) -> bytes:
+    """The route and request id in a safe alphabet, or nothing if the server has them already."""
+    if not (transaction.route or transaction.request_id):
+        return b""
+    request = (transaction.request_id or "")[:40]
+    route = (transaction.route or s.route)[: 62 - len(request)]
+    name = _UNSAFE_IN_NAME.sub("_", f"{route} {request}".strip()).encode()
+    return b"" if name == s.tagged_name and (s.in_block or s.unit_executed) else name
 
 
 def without_comments(run: Run, message: bytes) -> bytes:

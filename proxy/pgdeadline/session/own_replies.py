@@ -1,6 +1,6 @@
 """The replies to the proxy's own requests, none of which reaches the client as it is."""
 
-from pgdeadline.session import limits, requests, rolled_back, watchdog, wording
+from pgdeadline.session import limits, outcomes, requests, rolled_back, watchdog, wording
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import ERROR, OK
@@ -15,7 +15,7 @@ def on_reply(s: State, run: Run, kind: int, message: bytes, now: float) -> bytes
         run.rows += (message,)
     elif kind == framing.READY:
         requests.pop(s, now)
-        requests.note_status(s, run, message[-1])
+        requests.note_status(s, run, message[-1], now)
         return _answered(s, run, now)
     elif kind in b"123C" and not run.simple:
         run.replies -= 1
@@ -45,7 +45,7 @@ def _answered(s: State, run: Run, now: float) -> bytes:
     elif purpose is Purpose.SETTLE and subject is not None:
         if run.rows:
             s.limits.read_own(run.rows[0])
-        requests.count(subject, now)
+        outcomes.count(s, subject, now)
         reply = run.error + messages.READY[s.status] if run.error else run.replay or b""
     elif subject is not None:
         _learn(s, run, subject)

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgdeadline.session import requests
+from pgdeadline.session import outcomes, requests
 from pgdeadline.session.run import Run
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
@@ -20,7 +20,7 @@ def refuse(s: State, run: Run, error: bytes, outcome: int, now: float) -> bool:
         return requests.wait(s)
     run.outcome = outcome
     run.started = run.started or now
-    requests.count(run, now)
+    outcomes.count(s, run, now)
     s.turn = s.refusal = None
     # A Query or an unnamed Parse destroys the unnamed statement even when it fails.
     destroys_unnamed = run.parses == b"" or (run.simple and not run.function_call)

@@ -5,6 +5,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Transaction
+from pgdeadline.policy.rule import Mode
 from pgdeadline.session.limits import Commands
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import State
@@ -56,6 +57,10 @@ def start(s: State, run: Run, turn: float) -> None:
         s.draining = s.attention = True  # a slow client must not hold up the answer to ours
     budget = run.budget
     if budget is None:
+        watched = run.watched
+        if watched is not None:
+            left = watched.left(turn, turn)
+            run.watched_until = turn + left if left >= watched.rule.floor else turn
         return
     run.cancel_at = run.due = due = min(turn + budget.timeout, budget.transaction.due)
     limit = run.limits[0]
@@ -88,9 +93,12 @@ def pop(s: State, now: float) -> Run:
     return run
 
 
-def note_status(s: State, run: Run, status: int) -> None:
+def note_status(s: State, run: Run, status: int, now: float) -> None:
     """Corrects our prediction by the ReadyForQuery that ended `run`."""
     s.status = status
+    s.idle_since = now
+    if s.retire_at <= now:
+        s.wake(now)
     s.stopped = None
     # A Sync of ours that trails the run changes nothing, and knows nothing of its transaction.
     trailing = len(s.runs) == 1 and s.runs[0].purpose is Purpose.ABSORB
@@ -101,6 +109,7 @@ def note_status(s: State, run: Run, status: int) -> None:
         return
     if status == IDLE:
         s.transaction = None
+        s.tagged_name = b""
         if s.portals:
             s.portals.clear()
     elif (
@@ -120,15 +129,10 @@ def next_transaction(s: State, statement: Statement, now: float) -> Transaction 
     transaction = Transaction(now)
     if statement.tags is not None:
         transaction = transaction.tagged(statement.tags, now, s.context.epoch)
-    transaction.limit(s.rule)
+    rule = s.policies.rule(s.tenant, transaction.route or s.route, transaction.tenant)
+    if rule.mode is not Mode.OFF:
+        transaction.limit(rule)
     return transaction
-
-
-def count(run: Run, now: float) -> None:
-    series = run.series
-    if series is not None and (run.executes or run.outcome != OK):
-        series.record(run.outcome, now - run.started)
-        run.series = None
 
 
 def rest(s: State, now: float) -> None:

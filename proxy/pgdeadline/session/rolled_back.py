@@ -5,14 +5,16 @@ the client ends the transaction we answer for the server, in a way that no drive
 for a commit.
 """
 
+from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Transaction
-from pgdeadline.session import requests, wording
+from pgdeadline.policy.rule import Mode
+from pgdeadline.session import outcomes, requests, wording
 from pgdeadline.session.refuse import ready, refuse, sync
 from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
 from pgdeadline.session.state import End, Passing, RolledBack, State
-from pgdeadline.session.tally import EXPIRED
+from pgdeadline.session.tally import EXPIRED, Series
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import FAILED, HEADER, IN_BLOCK
@@ -32,6 +34,22 @@ _TAGS: Final = {
 }
 _ANSWERED: Final = frozenset([Command.COMMIT, *_TAGS])
 _SAVEPOINT_COMMANDS: Final = (Command.ROLLBACK_TO, Command.RELEASE)
+
+
+def observe(s: State) -> None:
+    """Where the policy only observes, counts the rollback instead, once, and calls it off."""
+    transaction = s.transaction
+    if transaction is None or transaction.rule is None or transaction.rule.mode is Mode.ENFORCE:
+        return
+    s.idle_at = inf
+    if not transaction.observed:
+        transaction.observed = True
+        _series(s, transaction).would_stop += 1
+
+
+def _series(s: State, transaction: Transaction) -> Series:
+    rule = transaction.rule or s.rule
+    return s.context.tally.series(rule.tenant, transaction.route or s.route, rule.named_route)
 
 
 def expire(s: State, now: float) -> None:
@@ -55,7 +73,13 @@ def roll_back(s: State, now: float) -> None:
     status = FAILED if s.failed or s.skipping else IN_BLOCK
     s.rolled_back = RolledBack(transaction, error_for(s, transaction, now), status)
     s.context.tally.transactions_rolled_back += 1
-    s.log("rolled back an idle transaction", route=transaction.route or s.route)
+    s.sparing.end_transaction(False)
+    s.log(
+        "rolled back an idle transaction",
+        tenant=(transaction.rule or s.rule).tenant,
+        route=transaction.route or s.route,
+        request_id=transaction.request_id,
+    )
     if s.unit_open:
         requests.send_own(s, requests.own_run(Purpose.ABSORB), (), now)
     requests.send_own(s, requests.own_run(Purpose.ROLL_BACK), _ROLL_BACK, now)
@@ -83,7 +107,7 @@ def _detail(s: State, transaction: Transaction, now: float) -> str:
     else:
         budget = wording.duration(transaction.idle_limit)
         cause = f"it sat idle for the {budget} of the policy's idle_in_transaction"
-    whose = wording.whose(s.rule.tenant, transaction.route or s.route)
+    whose = wording.whose((transaction.rule or s.rule).tenant, transaction.route or s.route)
     return f"pgdeadline: the transaction was rolled back because {cause} ({whose})."
 
 
@@ -107,7 +131,8 @@ def answer(s: State, state: RolledBack, run: Run, message: bytes, now: float) ->
         sync(s, now)
         return True
     if statement is not NOTHING:
-        run.series = s.context.tally.series(s.rule.tenant, state.transaction.route or s.route)
+        run.series = _series(s, state.transaction)
+        run.route, run.transaction = state.transaction.route or s.route, state.transaction
         run.started = now
         if run.executes:
             return _execute(s, state, run, now)
@@ -151,7 +176,7 @@ def _execute(s: State, state: RolledBack, run: Run, now: float) -> bool:
         if refused_commit:
             s.rolled_back = None
         return True
-    requests.count(run, now)
+    outcomes.count(s, run, now)
     s.close_unnamed |= run.simple
     if s.rolled_back is None and run.statement.in_block_after:
         chain = requests.own_run(Purpose.CHAIN)

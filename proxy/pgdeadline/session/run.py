@@ -67,6 +67,7 @@ class Run:
     binds: bytes | None = None  # the portal that it makes
     closes: bytes | None = None  # S or P, and a name
     prepared: Prepared | None = None
+    name: bytes = b""  # for application_name, if it is to be tagged
     # What the server owes.
     replies: int = 0  # one for each extended message
     ready: bool = False  # then a ReadyForQuery
@@ -85,6 +86,9 @@ class Run:
     replay: bytes | None = None
     # Its clock.
     budget: Budget | None = None
+    passive: bool = False  # its policy only observes, or is off
+    watched: Budget | None = None  # the budget that it would have had
+    watched_until: float = inf
     limits: Pair = NONE  # asked of the server
     sent: float = 0.0
     started: float = 0.0

@@ -2,7 +2,7 @@
 
 The caller reports bytes, closes and timers, each with the time. After each call it writes
 `to_server` and `to_client`, makes sure that it will call `tick` by `wake_at`, and, if `attention`
-is set, looks at `end`, `cancel_wanted`, `held`, `draining` and `events`.
+is set, looks at `end`, `cancel_wanted`, `held`, `draining`, `events` and `stops`.
 
 Every reply belongs to a request, and every request to the client or to the proxy. `runs` is that
 queue. The client's bytes become requests in `frontend`; `dispatch` sends, holds or refuses each;
@@ -12,7 +12,7 @@ server through errors; `watchdog` steps in when time runs out or the client leav
 
 from math import inf
 
-from pgdeadline.session import backend, frontend, watchdog, wording
+from pgdeadline.session import backend, frontend, retire, watchdog, wording
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import ProtocolError
@@ -44,6 +44,10 @@ class Session(State):
             self._go_on(now)
         if self.end is None:
             watchdog.tick(self, now)
+        if self.end is None and not self.client_gone:
+            if self.policies is not self.context.policies and self.between_transactions():
+                self.adopt_policies(now)
+            retire.tick(self, now)
 
     def client_closed(self, now: float) -> None:
         """Nothing more will come from the client."""

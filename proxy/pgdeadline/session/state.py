@@ -6,13 +6,14 @@ from enum import Enum, auto
 from math import inf
 
 from pgdeadline.policy.budget import Transaction
-from pgdeadline.policy.rule import Rule
+from pgdeadline.policy.policies import Policies
 from pgdeadline.session.limits import Limits
 from pgdeadline.session.login import Login
 from pgdeadline.session.prepared import Prepared
 from pgdeadline.session.run import Run
+from pgdeadline.session.sparing import Sparing
 from pgdeadline.session.tally import Series, Tally
-from pgdeadline.sql.reader import StatementReader, dialect
+from pgdeadline.sql.reader import Dialect, StatementReader, dialect
 from pgdeadline.sql.statement import Statement
 from pgdeadline.wire.framing import IDLE, Inbox
 
@@ -28,7 +29,7 @@ class Context:
     goodbye_grace: float = 0.25
     epoch: float = 0.0  # Unix time minus `now`, which the caller keeps fresh
     tally: Tally = field(default_factory=Tally)
-    rule: Rule = field(default_factory=Rule)
+    policies: Policies = field(default_factory=Policies)  # replaced by a reload
 
 
 class End(Enum):
@@ -65,28 +66,53 @@ class Event:
     fields: dict[str, object]
 
 
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """A statement that was stopped. Its text still holds literals: never log it as it is."""
+
+    tenant: str
+    route: str
+    request_id: str | None
+    traceparent: str | None
+    cause: str
+    sqlstate: str | None
+    budget: float
+    source: str | None
+    elapsed: float
+    backend_pid: int
+    text: bytes
+    dialect: Dialect
+
+
 class State:
-    def __init__(self, context: Context, login: Login) -> None:
+    def __init__(self, context: Context, login: Login, now: float = 0.0) -> None:
         self.context = context
-        self.rule = context.rule
+        self.user, self.database = login.startup.user, login.startup.database
+        self.policies = context.policies
+        self.tenant = self.policies.for_login(self.user, self.database)
+        self.logged_in = self.idle_since = now
+        self.retire_at = inf  # from then on it ends between transactions
         self.key = login.key
         self.pid = int.from_bytes(login.key[:4])
         # Poolers make up their keys. A wrong guess costs a little speed or tidiness, no more.
         self.pooled = self.pid > MAX_PID
         self.replication = login.startup.replication
         self.parameters = login.parameters
-        self.spared = False
+        self.sparing = Sparing(login.startup.parameters)
+        self.tagged_name = b""  # what we have put into application_name for this transaction
+        self.name_hidden = False  # the server has reported that, and will report its end
         self.read_parameters()
 
         # For the caller to act on.
         self.to_client: list[bytes] = []
         self.to_server: list[bytes] = []
-        self.wake_at = inf  # may be earlier than needed, never later
-        self.attention = False  # one of the five below has changed
+        self.wake_at = now  # may be earlier than needed, never later
+        self.attention = False  # one of the six below has changed
         self.held = False  # the client's next message has to wait
         self.draining = False  # read the server even if the client is slow
         self.cancel_wanted = False
         self.events: list[Event] = []
+        self.stops: list[Stopped] = []
         self.end: End | None = None
 
         # From the client.
@@ -137,7 +163,19 @@ class State:
         standard = self.parameters.get(b"standard_conforming_strings") != b"off"
         self.dialect = dialect(encoding, standard)
         self.route = self.parameters.get(b"application_name", b"").decode("utf-8", "replace")
+        self.rule = self.policies.rule(self.tenant, self.route)
         self.series: Series | None = None  # made on first use
+
+    def between_transactions(self) -> bool:
+        return not (self.runs or self.in_block or self.unit_open or self.rolled_back is not None)
+
+    def adopt_policies(self, now: float) -> None:
+        """Takes up a reload. Only between transactions."""
+        self.policies = self.context.policies
+        self.tenant = self.policies.for_login(self.user, self.database)
+        self.read_parameters()
+        self.attention = True  # the caller counts connections by tenant
+        self.wake(now)
 
     def release(self, reply: bytes) -> bytes:
         """The reply, behind the CommandComplete that was held back, if any."""

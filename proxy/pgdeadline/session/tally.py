@@ -6,29 +6,55 @@ from typing import Final
 OUTCOMES: Final = (
     "ok", "error", "timeout", "lock_timeout", "expired", "shed", "client_cancel", "disconnect",
 )  # fmt: skip
-OK, ERROR, TIMEOUT, LOCK_TIMEOUT, EXPIRED, SHED, CLIENT_CANCEL, DISCONNECT = range(len(OUTCOMES))
+OK: Final = 0
+ERROR: Final = 1
+TIMEOUT: Final = 2
+LOCK_TIMEOUT: Final = 3
+EXPIRED: Final = 4
+SHED: Final = 5
+CLIENT_CANCEL: Final = 6
+DISCONNECT: Final = 7
 
-DURATION_BUCKETS: Final = (
-    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
-    60.0, 300.0,
-)  # fmt: skip
+# Upper bounds in seconds, ten to a decade from 0.1 ms to 800 s: fine enough to advise a budget.
+DURATIONS: Final = [
+    float(f"{step}e{power}")
+    for power in range(-4, 3)
+    for step in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+]
+SHARES: Final = [0.1, 0.25, 0.5, 0.75, 0.9, 1.0]
+OVERRUNS: Final = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5]
 MAX_ROUTES: Final = 200
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: list[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is +Inf
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 class Series:
     """The statements of one route of one tenant."""
 
-    __slots__ = ("durations", "outcomes", "seconds")
+    __slots__ = (
+        "budget_used", "data", "others", "outcomes", "route", "tagged", "tenant", "would_stop",
+    )  # fmt: skip
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str, route: str) -> None:
+        self.tenant = tenant
+        self.route = route
         self.outcomes = [0] * len(OUTCOMES)
-        self.durations = [0] * (len(DURATION_BUCKETS) + 1)  # not cumulative; the last is +Inf
-        self.seconds = 0.0
-
-    def record(self, outcome: int, elapsed: float) -> None:
-        self.outcomes[outcome] += 1
-        self.durations[bisect_left(DURATION_BUCKETS, elapsed)] += 1
-        self.seconds += elapsed
+        self.data = Histogram(DURATIONS)  # data statements that ran: what `default` is for
+        self.others = Histogram(DURATIONS)
+        self.budget_used = Histogram(SHARES)  # by those that had a budget and succeeded
+        self.tagged = 0
+        self.would_stop = 0
 
 
 class Tally:
@@ -36,17 +62,22 @@ class Tally:
 
     def __init__(self) -> None:
         self.tenants: dict[str, dict[str, Series]] = {}
+        self.overrun = Histogram(OVERRUNS)  # how far past its deadline work stopped
         self.bad_tags = 0
         self.lock_budgets_skipped = 0
         self.transactions_rolled_back = 0
         self.cancels_sent = 0
+        self.cancels_effective = 0  # statements that one of them ended
         self.cancels_failed = 0  # not delivered, or never answered
         self.give_ups = 0
 
-    def series(self, tenant: str, route: str) -> Series:
-        routes = self.tenants.setdefault(tenant, {})
-        if route not in routes:
-            if route and len(routes) - ("" in routes) >= MAX_ROUTES:
-                route = "other"
-            routes.setdefault(route, Series())
-        return routes[route]
+    def series(self, tenant: str, route: str, named: bool = False) -> Series:
+        routes = self.tenants.get(tenant)
+        if routes is None:
+            routes = self.tenants[tenant] = {}
+        series = routes.get(route)
+        if series is None:
+            if route and not named and len(routes) - ("" in routes) >= MAX_ROUTES:
+                return self.series(tenant, "other", True)
+            series = routes[route] = Series(tenant, route)
+        return series

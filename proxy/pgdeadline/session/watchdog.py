@@ -7,13 +7,15 @@ repeated, and nothing more is sent to the server until the cancel's own socket h
 from math import inf
 from typing import Final
 
-from pgdeadline.session import requests, rolled_back, wording
+from pgdeadline.policy.rule import Mode
+from pgdeadline.session import outcomes, requests, rolled_back, wording
 from pgdeadline.session.run import Copy, Purpose, Run
 from pgdeadline.session.state import End, Passing, State
 from pgdeadline.session.tally import CLIENT_CANCEL, DISCONNECT, ERROR, OK, TIMEOUT
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = (0.02, 0.04, 0.08, 0.16, 0.25)
+_FOREVER: Final = 86_400.0  # what is only observed runs to its end, as it would without us
 _POOLER_CANCELS: Final = 3
 _COPY_FAIL: Final = messages.CopyFail.build(reason=b"stopped by pgdeadline")
 _MUST_BE_QUICK: Final = (Purpose.SETTLE, Purpose.ROLL_BACK)
@@ -36,6 +38,8 @@ def tick(s: State, now: float) -> None:
             _stop(s, run, now)
         s.wake(run.cancel_at if run.due <= now else run.due)
     elif not s.cancel_in_flight:
+        if s.idle_at <= now:
+            rolled_back.observe(s)
         if s.idle_at <= now:
             rolled_back.expire(s, now)
         s.wake(s.idle_at)
@@ -120,7 +124,8 @@ def goodbye(s: State, now: float) -> None:
 
 
 def start_grace(s: State, now: float) -> None:
-    s.goodbye_at = min(s.goodbye_at, now + s.context.goodbye_grace)
+    grace = _FOREVER if s.runs and s.runs[0].passive else s.context.goodbye_grace
+    s.goodbye_at = min(s.goodbye_at, now + grace)
     s.wake(s.goodbye_at)
 
 
@@ -136,7 +141,9 @@ def shut_down(s: State, now: float) -> None:
 
 def abandon(s: State, now: float) -> None:
     s.client_gone = s.draining = s.attention = True
-    _count_all(s, DISCONNECT, now)
+    if s.runs and s.runs[0].passive and s.rule.mode is Mode.OBSERVE and not s.runs[0].is_commit():
+        s.runs[0].watched_until = now
+    outcomes.count_unfinished(s, DISCONNECT, now)
     chase(s, now)
 
 
@@ -146,6 +153,8 @@ def chase(s: State, now: float) -> None:
     alone = len(s.runs) == 1
     if run is None or run.copy is Copy.BOTH or run.is_commit() or (alone and run.outcome != OK):
         s.close(End.CLOSE)
+    elif run.passive or s.runs[-1].passive:
+        s.close(End.CLOSE)  # which is all that the server would have seen without us
     elif not s.key or (s.passing_left and s.passing is Passing.FORWARD) or not (alone or s.pooled):
         # One cancel ends one unit. Those buffered behind it would run and commit.
         s.close(End.RESET_AND_CANCEL)
@@ -163,20 +172,11 @@ def give_up(s: State, now: float) -> None:
     else:
         why = "the server did not stop when its budget ran out, or did not answer"
         s.log("gave up on a statement; its backend may still be running", route=run.route)
-    _count_all(s, TIMEOUT, now)
+    outcomes.count_unfinished(s, TIMEOUT, now, "08007")
     cancel = run is not None and not run.is_commit()
     s.close(End.RESET_AND_CANCEL if cancel else End.RESET, wording.unknown_outcome(why))
 
 
 def server_lost(s: State, now: float, last_words: bytes = b"") -> None:
-    _count_all(s, ERROR, now)
+    outcomes.count_unfinished(s, ERROR, now)
     s.close(End.CLOSE, last_words)
-
-
-def _count_all(s: State, outcome: int, now: float) -> None:
-    for run in s.runs:
-        counted = run.subject or run
-        if counted.series is not None:
-            started = counted.started or now
-            counted.series.record(counted.outcome or outcome, now - started)
-            counted.series = None

@@ -264,6 +264,7 @@ class Classifier:
         elif first in (b"reset", b"discard") and rest == [b"all"]:
             self._statement.changes_dialect = True
             self._note_timeout(False, False)
+            self._statement.resets_timeout = True
         elif first in (b"set", b"reset") and rest:
             local = rest[0] == b"local"
             if (local or rest[0] == b"session") and len(rest) > 1:
@@ -273,6 +274,7 @@ class Classifier:
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
             if name == b"statement_timeout":
                 self._note_timeout(_is_zero(rest[2:]), local)
+                self._statement.resets_timeout = first == b"reset" or rest[2:] == [b"default"]
 
     def _note_timeout(self, disabled: bool, local: bool) -> None:
         self._unsafe = True

@@ -74,6 +74,7 @@ class Statement:
     # The same for SET LOCAL and set_config(.., true). It comes after `disables_timeout`, which
     # overrides any earlier local value.
     disables_timeout_locally: bool | None = None
+    resets_timeout: bool = False  # to the value that the session started with
     # Names of SQL-level prepared statements, folded and cut as Postgres does.
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()

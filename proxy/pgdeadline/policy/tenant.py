@@ -1,0 +1,83 @@
+"""A tenant's policy, already checked, and how its tables add up to a rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from math import inf
+from typing import Any, Final
+
+from pgdeadline.policy.rule import Mode, Rule
+
+# `mode` and the keys of [budget] that a table gives, as Rule's fields. The key `lock` gives both
+# `lock` and `lock_share`; switched off, they are both `inf`.
+Table = Mapping[str, Any]
+
+# A route or a tagged tenant is the client's own claim, so it can only tighten these.
+CEILINGS: Final = ("max", "transaction", "idle_in_transaction")
+_NEED_A_LOOK: Final = ("default", "lock", *CEILINGS)
+
+
+@dataclass(frozen=True, slots=True)
+class TenantLimits:
+    connections: int | None = None
+    idle_session: float = inf
+    max_lifetime: float = inf
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tenant:
+    name: str = "default"
+    users: tuple[str, ...] = ()  # names and globs; empty if [match] does not give the key
+    databases: tuple[str, ...] = ()
+    tenant_tags: tuple[str, ...] = ()
+    budget: Table = field(default_factory=dict)
+    routes: Mapping[str, Table] = field(default_factory=dict)
+    limits: TenantLimits = TenantLimits()
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(self.budget.get("mode", Mode.ENFORCE))
+
+    def route_table(self, route: str) -> str | None:
+        """The exact name, else the glob with the most literal characters, else the first."""
+        if route in self.routes:
+            return route
+        fitting = (glob for glob in self.routes if is_glob(glob) and fnmatchcase(route, glob))
+        return max(fitting, key=lambda glob: len(glob) - glob.count("*"), default=None)
+
+
+def is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def rule_for(login: Tenant, route: str, tagged: Tenant | None) -> Rule:
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    named = False
+    for tenant in (login,) if tagged is None else (login, tagged):
+        file = f"{tenant.name}.toml"
+        _add(values, origins, {"mode": tenant.mode}, file if "mode" in tenant.budget else "")
+        _add(values, origins, tenant.budget, f"{file} [budget]")
+        if (table := tenant.route_table(route)) is not None:
+            named |= table == route
+            _add(values, origins, tenant.routes[table], f'{file} [routes."{table}"]')
+    plain = (
+        values["mode"] is Mode.ENFORCE
+        and all(values.get(key, inf) == inf for key in _NEED_A_LOOK)
+        and not values.get("tag_application_name")
+    )
+    return Rule((tagged or login).name, **values, named_route=named, plain=plain, origins=origins)
+
+
+def _add(values: dict[str, Any], origins: dict[str, str], table: Table, origin: str) -> None:
+    for key, value in table.items():
+        if key in values:
+            if key == "mode" and value.value <= values[key].value:
+                continue
+            if key in CEILINGS and value >= values[key]:
+                continue
+        values[key] = value
+        if origin:
+            origins[key] = origin
+        else:
+            origins.pop(key, None)
