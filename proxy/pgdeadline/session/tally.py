@@ -70,6 +70,9 @@ class Tally:
         self.cancels_effective = 0  # statements that one of them ended
         self.cancels_failed = 0  # not delivered, or never answered
         self.give_ups = 0
+        self.policy_loads = 0
+        self.policy_load_failures = 0
+        self.policies_stale = 0  # 1 while the last load has failed
 
     def series(self, tenant: str, route: str, named: bool = False) -> Series:
         routes = self.tenants.get(tenant)
