@@ -3,7 +3,7 @@
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.support import network, pgbouncer, postgres
+from tests.support import network, pgbouncer, postgres, prometheus
 
 if __name__ == "__main__":
     try:
@@ -12,5 +12,7 @@ if __name__ == "__main__":
             print(f"Postgres {programs.major}: {programs.folder}")
         print(f"PgBouncer: {pgbouncer.program()}")
         print(f"ip: {network.program('ip')}")
+        for name in prometheus.PROGRAMS:
+            print(f"{name}: {prometheus.program(name)}")
     except ScratchError as error:
         sys.exit(str(error))
