@@ -1,11 +1,12 @@
-"""The HTTP endpoint for /metrics, /healthz and /readyz: one request on each connection."""
+"""The HTTP endpoint for /metrics, /status, /healthz and /readyz: one request a connection."""
 
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Final
 
-from prometheus_client import CollectorRegistry, generate_latest
+from pgdeadline.observe.metrics import render
+from pgdeadline.observe.snapshot import Source, to_json
 
 MAX_REQUEST_BYTES: Final = 16 * 1024
 MAX_CONNECTIONS: Final = 64
@@ -16,8 +17,8 @@ _METRICS: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Endpoint:
-    def __init__(self, registry: CollectorRegistry, ready: Callable[[], bool]) -> None:
-        self._registry = registry
+    def __init__(self, snapshot: Source, ready: Callable[[], bool]) -> None:
+        self._snapshot = snapshot
         self._ready = ready
         self._server: asyncio.Server | None = None
         self._requests: set[asyncio.Task[None]] = set()
@@ -73,16 +74,21 @@ class Endpoint:
     async def _get(self, target: bytes) -> bytes:
         match target.partition(b"?")[0]:
             case b"/metrics":
-                # Thousands of series take long enough to make a deadline late, hence the thread.
                 async with self._rendering:
-                    body = await asyncio.to_thread(generate_latest, self._registry)
+                    body = await render(await self._snapshot())
                 return _response(HTTPStatus.OK, body, _METRICS)
+            case b"/status":
+                async with self._rendering:
+                    body = await to_json(await self._snapshot())
+                return _response(HTTPStatus.OK, body, "application/json")
             case b"/healthz":
                 return _response(HTTPStatus.OK)
             case b"/readyz":
                 return _response(HTTPStatus.OK if self._ready() else HTTPStatus.SERVICE_UNAVAILABLE)
             case _:
-                return _response(HTTPStatus.NOT_FOUND, b"Try /metrics, /healthz or /readyz\n")
+                return _response(
+                    HTTPStatus.NOT_FOUND, b"Try /metrics, /status, /healthz or /readyz\n"
+                )
 
 
 def _response(status: HTTPStatus, body: bytes = b"", content_type: str = _PLAIN) -> bytes:

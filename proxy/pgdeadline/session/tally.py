@@ -23,7 +23,8 @@ DURATIONS: Final = [
 ]
 SHARES: Final = [0.1, 0.25, 0.5, 0.75, 0.9, 1.0]
 OVERRUNS: Final = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5]
-MAX_ROUTES: Final = 200
+MAX_ROUTES: Final = 200  # for each tenant, besides those that its policy names
+OTHER_ROUTES: Final = "other"
 
 
 class Histogram:
@@ -62,6 +63,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.tenants: dict[str, dict[str, Series]] = {}
+        self._unnamed: dict[str, int] = {}  # how many of MAX_ROUTES each tenant has used
+        self.loop_lag = Histogram(OVERRUNS)
         self.overrun = Histogram(OVERRUNS)  # how far past its deadline work stopped
         self.bad_tags = 0
         self.lock_budgets_skipped = 0
@@ -80,7 +83,10 @@ class Tally:
             routes = self.tenants[tenant] = {}
         series = routes.get(route)
         if series is None:
-            if route and not named and len(routes) - ("" in routes) >= MAX_ROUTES:
-                return self.series(tenant, "other", True)
+            if route and not named:
+                used = self._unnamed.get(tenant, 0)
+                if used >= MAX_ROUTES:
+                    return self.series(tenant, OTHER_ROUTES, True)
+                self._unnamed[tenant] = used + 1
             series = routes[route] = Series(tenant, route)
         return series

@@ -1,0 +1,88 @@
+"""Takes the snapshot of this process, and measures its event loop's lag."""
+
+import asyncio
+import heapq
+from collections.abc import Callable, Iterable
+from math import inf
+from time import monotonic
+from typing import Final
+
+from prometheus_client import ProcessCollector
+
+from pgdeadline.observe.snapshot import MAX_RUNNING, STATES, Running, Snapshot, paced, snapshot_of
+from pgdeadline.session.run import Run
+from pgdeadline.session.session import Session
+from pgdeadline.session.tally import Tally
+from pgdeadline.sql.redact import redact
+from pgdeadline.wire.framing import IDLE
+
+_LAG_EVERY: Final = 0.05
+_MAX_SHOWN_TEXT: Final = 512
+
+
+class Status:
+    """Make it on the event loop, and close it. `sessions` gives a list that will not change."""
+
+    def __init__(self, tally: Tally, sessions: Callable[[], Iterable[Session]]) -> None:
+        self._tally = tally
+        self._sessions = sessions
+        self._process = ProcessCollector(registry=None)
+        self._time_the_loop()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    async def snapshot(self) -> Snapshot:
+        snapshot = await snapshot_of(self._tally)
+        # It lists every open file, which is slow but leaves the GIL free.
+        families = await asyncio.to_thread(self._process.collect)
+        snapshot["process"] = {s.name: s.value for family in families for s in family.samples}
+        connections = snapshot["connections"]
+        async for tenant in paced(list(self._tally.tenants)):
+            connections[tenant] = dict.fromkeys(STATES, 0)
+        busy: list[tuple[float, Session]] = []
+        async for session in paced(self._sessions()):
+            if session.tenant.name not in connections:
+                connections[session.tenant.name] = dict.fromkeys(STATES, 0)
+            connections[session.tenant.name][_state(session)] += 1
+            if run := _running(session):
+                busy.append((run.started, session))
+        # Those may have moved on during a pause, so each is looked at afresh.
+        async for _, session in paced(heapq.nsmallest(MAX_RUNNING, busy, key=lambda b: b[0])):
+            if run := _running(session):
+                snapshot["running"].append(_describe(session, run))
+        return snapshot
+
+    def _time_the_loop(self, due: float | None = None) -> None:
+        now = monotonic()
+        if due is not None:
+            self._tally.loop_lag.observe(max(0.0, now - due))
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_LAG_EVERY, self._time_the_loop, now + _LAG_EVERY)
+
+
+def _state(session: Session) -> str:
+    if session.runs:
+        return "active"
+    return "idle" if session.status == IDLE else "idle_in_transaction"
+
+
+def _running(session: Session) -> Run | None:
+    if session.end is not None or not session.runs:
+        return None
+    run = session.runs[0].subject or session.runs[0]
+    return run if run.series is not None and run.started else None
+
+
+def _describe(session: Session, run: Run) -> Running:
+    now = monotonic()
+    due = min(run.due, run.watched_until)
+    return Running(
+        tenant=session.tenant.name if run.series is None else run.series.tenant,
+        route=run.route,
+        backend_pid=session.pid,
+        elapsed=now - run.started,
+        left=None if due == inf else due - now,
+        enforced=not run.passive,
+        statement=redact(run.text[:_MAX_SHOWN_TEXT], session.dialect),
+    )

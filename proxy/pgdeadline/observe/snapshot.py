@@ -1,0 +1,147 @@
+"""What one process has counted and is doing, as plain JSON data that adds up across processes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import Any, Final, TypedDict, TypeVar, cast
+
+from pgdeadline.session.tally import Histogram, Series, Tally
+
+# These fields of Tally only grow.
+COUNTERS: Final = {
+    "bad_tags": "Tags that were dropped because their value could not be read.",
+    "lock_budgets_skipped": "Statements whose lock budget could not be set in the server.",
+    "transactions_rolled_back": "Idle transactions that the proxy rolled back.",
+    "cancels_sent": "Cancel requests that the proxy sent to the server.",
+    "cancels_effective": "Statements that ended because of a cancel request from the proxy.",
+    "cancels_failed": "Cancel requests that were not delivered or never answered.",
+    "give_ups": "Connections that were dropped because the server did not stop in time.",
+    "policy_loads": "Times that the policy folder was loaded.",
+    "policy_load_failures": "Times that the policy folder could not be loaded.",
+}
+STATES: Final = ("active", "idle", "idle_in_transaction")
+MAX_RUNNING: Final = 100  # the longest-running statements are listed; the rest are only counted
+_SLICE: Final = 0.001  # seconds of work between two turns of the event loop
+
+T = TypeVar("T")
+
+
+class Buckets(TypedDict):
+    counts: list[int]  # as in Histogram
+    total: float
+
+
+class RouteCounts(TypedDict):
+    tenant: str
+    route: str
+    outcomes: list[int]  # in the order of OUTCOMES
+    data: Buckets
+    others: Buckets
+    budget_used: Buckets
+    tagged: int
+    would_stop: int
+
+
+class Running(TypedDict):
+    tenant: str
+    route: str
+    backend_pid: int
+    elapsed: float
+    left: float | None  # None without a budget
+    enforced: bool
+    statement: str  # without its literals
+
+
+class Snapshot(TypedDict):
+    time: float  # Unix time
+    counters: dict[str, int]
+    policies_stale: int
+    overrun: Buckets
+    loop_lag: Buckets
+    process: dict[str, float]  # by metric name
+    connections: dict[str, dict[str, int]]  # by tenant, then state
+    routes: list[RouteCounts]
+    running: list[Running]
+
+
+Source = Callable[[], Awaitable[Snapshot]]
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Lets traffic through as it goes. A thread would not: it keeps the GIL for 5 ms at a time."""
+    until = time.monotonic() + _SLICE
+    for item in items:
+        yield item
+        if time.monotonic() > until:
+            await asyncio.sleep(0)
+            until = time.monotonic() + _SLICE
+
+
+async def snapshot_of(tally: Tally) -> Snapshot:
+    """The counts alone. The caller adds the process, its connections and what they run."""
+    every = (series for routes in list(tally.tenants.values()) for series in list(routes.values()))
+    return Snapshot(
+        time=time.time(),
+        counters={name: getattr(tally, name) for name in COUNTERS},
+        policies_stale=tally.policies_stale,
+        overrun=_buckets(tally.overrun),
+        loop_lag=_buckets(tally.loop_lag),
+        process={},
+        connections={},
+        routes=[_route_counts(series) async for series in paced(every)],
+        running=[],
+    )
+
+
+async def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
+    """One or more processes as if they were one. The arguments stay as they are."""
+    routes: dict[tuple[str, str], RouteCounts] = {}
+    async for counts in paced(counts for each in snapshots for counts in each["routes"]):
+        key = (counts["tenant"], counts["route"])
+        routes[key] = _add(routes[key], counts) if key in routes else counts
+    merged: dict[str, Any] = {}
+    for each in snapshots:
+        merged = _add(merged, {**each, "routes": [], "running": []})
+    running = (statement for each in snapshots for statement in each["running"])
+    merged.update(
+        time=max(each["time"] for each in snapshots),
+        policies_stale=max(each["policies_stale"] for each in snapshots),
+        routes=list(routes.values()),
+        running=sorted(running, key=lambda statement: -statement["elapsed"])[:MAX_RUNNING],
+    )
+    start = "process_start_time_seconds"
+    if starts := [each["process"][start] for each in snapshots if start in each["process"]]:
+        merged["process"] = {**merged["process"], start: min(starts)}
+    return cast(Snapshot, merged)
+
+
+async def to_json(snapshot: Snapshot) -> bytes:
+    routes = [json.dumps(each, separators=(",", ":")) async for each in paced(snapshot["routes"])]
+    rest = json.dumps({key: value for key, value in snapshot.items() if key != "routes"})
+    return f'{rest[:-1]}, "routes": [{",".join(routes)}]}}\n'.encode()
+
+
+def _add(a: Any, b: Any) -> Any:
+    if isinstance(a, dict):
+        return a | {key: _add(a[key], value) if key in a else value for key, value in b.items()}
+    if isinstance(a, list):
+        return [x + y for x, y in zip(a, b, strict=True)]
+    return a if isinstance(a, str) else a + b
+
+
+def _buckets(histogram: Histogram) -> Buckets:
+    return Buckets(counts=histogram.counts.copy(), total=histogram.total)
+
+
+def _route_counts(series: Series) -> RouteCounts:
+    return RouteCounts(
+        tenant=series.tenant,
+        route=series.route,
+        outcomes=series.outcomes.copy(),
+        data=_buckets(series.data),
+        others=_buckets(series.others),
+        budget_used=_buckets(series.budget_used),
+        tagged=series.tagged,
+        would_stop=series.would_stop,
+    )
