@@ -1,14 +1,17 @@
 """The command line. Each command imports what it needs, so that none pays for the others."""
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn
 
 from pgdeadline.cli.errors import CommandError, closest
-from pgdeadline.cli.settings import SETTINGS, Settings, load_settings
+from pgdeadline.cli.settings import SETTINGS, Settings, load_settings, load_value
+from pgdeadline.net.config import Address
 from pgdeadline.observe.logs import set_up_logging
+from pgdeadline.policy.reading import BadPolicies
 
 _ABOUT: Final = """\
 A Postgres proxy that stops queries when their deadline passes or their client
@@ -51,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"pgdeadline: {error}", file=sys.stderr)
         return error.status
+    except BadPolicies as bad:
+        from pgdeadline.cli.check import report
+
+        return report(bad.problems)
     except KeyboardInterrupt:
         return 130
 
@@ -89,7 +96,66 @@ def _parser() -> _Parser:
     )
     demo.add_argument("--keep", action="store_true", help="leave both up and print a psql line")
     demo.set_defaults(start=_demo)
+    _add_policy_commands(commands.add_parser)
     return parser
+
+
+def _add_policy_commands(add: Callable[..., _Parser]) -> None:
+    check = add(
+        "check",
+        help="validate settings and policies without connecting",
+        usage="%(prog)s [options]",
+        description="Validate the settings and tenant files that serve would use. Exits with 0\n"
+        "if they are valid, else with 2 and the file, key and fix of each problem.",
+    )
+    _add_settings(check, {})
+    check.set_defaults(start=_check)
+
+    explain = add(
+        "explain",
+        help="show the tenant, route and budget that a statement would get",
+        usage="%(prog)s --user USER [options] SQL",
+        description="Show the tenant, route and budget that SQL would get as the first statement\n"
+        "of a session, and the rule that gave each value. Connects to nothing.",
+    )
+    explain.add_argument("sql", metavar="SQL", help="the statement, with its tags")
+    explain.add_argument("--user", required=True, help="the user that logs in")
+    explain.add_argument("--database", help="the database (default: the user's name)")
+    explain.add_argument(
+        "--application-name", default="", metavar="NAME", help="the route, where no tag gives one"
+    )
+    _add_settings(explain, {})
+    explain.set_defaults(start=_explain)
+
+    top = add(
+        "top",
+        help="watch a running proxy",
+        description="A live view of a running proxy: tenants, routes and running statements.",
+    )
+    top.set_defaults(start=_top)
+    advise = add(
+        "advise",
+        help="suggest a budget for each route of a tenant",
+        description="Print policy TOML with a budget for each route, from the latencies that a\n"
+        "running proxy has seen.",
+    )
+    advise.add_argument("--tenant", required=True, help="the tenant's name")
+    advise.add_argument(
+        "--percentile", type=_percentile, default=99.0, help="of latencies to go by (default: 99)"
+    )
+    advise.set_defaults(start=_advise)
+    for parser in (top, advise):
+        parser.add_argument(
+            "--metrics", metavar="ADDRESS", help="the proxy's metrics (default: 127.0.0.1:9433)"
+        )
+        parser.add_argument("--config", metavar="FILE", help="the proxy's TOML file of settings")
+
+
+def _percentile(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(text.lower().removeprefix("p").removesuffix("%"))) <= 100:
+            return number
+    raise argparse.ArgumentTypeError("write a number above 0 and at most 100, such as 99.9")
 
 
 def _add_settings(parser: argparse.ArgumentParser, defaults: Mapping[str, str]) -> None:
@@ -112,7 +178,9 @@ def _unknown_argument(word: str, command: str | None) -> str:
         return f'unexpected argument "{word}": {fix}'
     flag = word.partition("=")[0]
     flags = ["--config", *(setting.flag for setting in SETTINGS)]
-    if command in ("serve", "run") and (meant := closest(flag, flags, cutoff=0.7)):
+    if command in ("serve", "run", "check", "explain") and (
+        meant := closest(flag, flags, cutoff=0.7)
+    ):
         fix = "put it after the command" if meant == flag else f"did you mean {meant}?"
     return f"unknown option {flag}: {fix}"
 
@@ -139,6 +207,41 @@ def _run(arguments: argparse.Namespace) -> int:
     from pgdeadline.cli.run import run
 
     return run(settings, command)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from pgdeadline.cli.check import check
+
+    return check(vars(arguments), os.environ, arguments.config)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    from pgdeadline.cli.explain import explain
+
+    folder = load_value("policies", vars(arguments), os.environ, arguments.config)
+    database = arguments.database or arguments.user
+    return explain(folder, arguments.user, database, arguments.application_name, arguments.sql)
+
+
+def _metrics(arguments: argparse.Namespace) -> Address:
+    address: Address | None = load_value("metrics", vars(arguments), os.environ, arguments.config)
+    if address is None:
+        raise CommandError("metrics is off: give --metrics HOST:PORT, here and to the proxy")
+    return address
+
+
+def _top(arguments: argparse.Namespace) -> int:
+    metrics = _metrics(arguments)
+    from pgdeadline.cli.top import top
+
+    return top(metrics)
+
+
+def _advise(arguments: argparse.Namespace) -> int:
+    metrics = _metrics(arguments)
+    from pgdeadline.cli.advise import advise
+
+    return advise(metrics, arguments.tenant, arguments.percentile)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

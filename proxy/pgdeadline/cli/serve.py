@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -29,7 +30,9 @@ async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(settings.config, logging.INFO) as address:
+    hangup = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    async with running(settings.config, logging.INFO, hangup) as address:
         url = settings.url.through(address, os.environ).masked()
         print(f"DATABASE_URL={printable(str(url))}", flush=True)
         await stop.wait()
@@ -37,19 +40,25 @@ async def _serve(settings: Settings) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(config: Config, log_level: int) -> AsyncIterator[Address]:
+async def running(
+    config: Config, log_level: int, reload: asyncio.Event | None = None
+) -> AsyncIterator[Address]:
     """Keep a proxy and its metrics endpoint up. Gives the address that clients connect to."""
     refuse_loop(config)
     proxy = Proxy(config)
+    await proxy.load_policies()
+    gc.freeze()  # so that no collection has to walk thousands of tenants
     ready = False
     fields = {"upstream": str(config.upstream.address), "sslmode": config.upstream.sslmode}
     async with contextlib.AsyncExitStack() as stack:
         if config.metrics:
             # prometheus-client is slow to import, and `run` mostly does without it.
+            from pgdeadline.net.status import Status
             from pgdeadline.observe.endpoint import Endpoint
-            from pgdeadline.observe.metrics import build_registry
 
-            endpoint = Endpoint(build_registry(proxy.tally), lambda: ready)
+            status = Status(proxy.tally, proxy.sessions)
+            stack.callback(status.close)
+            endpoint = Endpoint(status.snapshot, lambda: ready)
             try:
                 port = await endpoint.start(config.metrics.host, config.metrics.port)
             except OSError as error:
@@ -62,6 +71,7 @@ async def running(config: Config, log_level: int) -> AsyncIterator[Address]:
         except OSError as error:
             raise _cannot_bind("listen", config.listen, error, "choose another --listen") from None
         stack.push_async_callback(proxy.stop)
+        stack.callback(asyncio.create_task(proxy.watch_policies(reload or asyncio.Event())).cancel)
         log.log(log_level, "listening", extra={"fields": {"listen": str(address), **fields}})
         ready = True
         try:

@@ -51,6 +51,8 @@ SETTINGS: Final = (
             "HOST:PORT or a Unix socket folder for clients", takes_folder=True),
     Setting("metrics", "ADDRESS", values.metrics_address, "127.0.0.1:9433",
             "HOST:PORT for /metrics, /healthz and /readyz, or off"),
+    Setting("policies", "FOLDER", values.folder_path, None,
+            "a folder of tenant files, reloaded when they change", takes_folder=True),
     Setting("connect_timeout", "DURATION", values.limit, "5s",
             "time to reach the upstream, TLS included"),
     Setting("login_timeout", "DURATION", values.limit, "30s",
@@ -88,10 +90,16 @@ class _Given:
     folder: Path = Path()
 
 
-def load_settings(
-    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
-) -> Settings:
-    """Raises CommandError for the first setting that is wrong."""
+def load_value(
+    name: str, flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
+) -> Any:
+    """One setting, for a command that needs no upstream. Raises CommandError."""
+    return _read(SETTINGS[_NAMES.index(name)], _gather(flags, environ, file).get(name))
+
+
+def _gather(
+    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None
+) -> dict[str, _Given]:
     given = {}
     if environ.get("DATABASE_URL"):
         given["upstream"] = _Given(environ["DATABASE_URL"], "upstream (from DATABASE_URL)")
@@ -102,6 +110,14 @@ def load_settings(
         if flags.get(setting.name) is not None:
             source = f"{setting.name} (from {setting.flag})"
             given[setting.name] = _Given(str(flags[setting.name]), source)
+    return given
+
+
+def load_settings(
+    flags: Mapping[str, object], environ: Mapping[str, str], file: str | None = None
+) -> Settings:
+    """Raises CommandError for the first setting that is wrong."""
+    given = _gather(flags, environ, file)
     if "upstream" not in given:
         raise CommandError(
             "upstream is not set: give --upstream postgresql://HOST:PORT, or set DATABASE_URL"

@@ -64,6 +64,13 @@ def listen_address(text: str, folder: Path) -> Address:
     return Address(str(path), LISTEN_PORT)
 
 
+def folder_path(text: str, folder: Path) -> str:
+    """Symlinks stay as they are, since a deploy may swap one."""
+    if not text or "\0" in text:
+        raise ValueError("names no folder: give the folder of tenant files")
+    return str((folder / os.path.expanduser(text)).absolute())
+
+
 def metrics_address(text: str) -> Address | None:
     return None if text.lower() == "off" else _host_port(text, '127.0.0.1:9433, or "off"')
 

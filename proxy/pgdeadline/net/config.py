@@ -34,6 +34,7 @@ class Config:
     upstream: Upstream
     listen: Address = Address("127.0.0.1", 6433)
     metrics: Address | None = Address("127.0.0.1", 9433)
+    policies: str | None = None  # the folder of tenant files
     connect_timeout: float = 5.0
     login_timeout: float = 30.0
     cancel_grace: float = 0.05

@@ -17,16 +17,20 @@ from pgdeadline.net.config import Address, Config
 from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
+from pgdeadline.net.reload import Reloader
 from pgdeadline.net.upstream import Connector
-from pgdeadline.session.login import Startup
+from pgdeadline.policy.connections import Connections, Seat, TooManyConnections
+from pgdeadline.policy.policies import Policies
+from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import Context
-from pgdeadline.wire import errors
+from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import ProtocolError
 
 _BACKLOG: Final = 4096
 _CLOCK_EVERY: Final = 0.25
 _SWEPT_AT_ONCE: Final = 200  # connections at each reading of the clock: about a millisecond
+_TICKED_AT_ONCE: Final = 50  # after a reload: about a millisecond too
 _MAX_WAIT_AT_EXIT: Final = 5.0  # for goodbyes, and again for cancels, whatever the settings
 
 log = logging.getLogger("pgdeadline")
@@ -47,6 +51,29 @@ class Proxy:
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
         self._clock: asyncio.Handle | None = None
+        self._connections = Connections()
+        self._seats: dict[Relay, Seat | None] = {}
+        self._reloader: Reloader | None = None
+
+    async def load_policies(self) -> None:
+        """Call before `start`. Raises BadPolicies."""
+        if self.config.policies is not None:
+            self._reloader = Reloader(self.config.policies, self.tally, self._adopt)
+            await self._reloader.load()
+
+    async def watch_policies(self, asked: asyncio.Event) -> None:
+        """Reloads when the files change or `asked` is set, until cancelled."""
+        if self._reloader is not None:
+            await self._reloader.watch(asked)
+
+    async def _adopt(self, policies: Policies) -> None:
+        self._context.policies = policies
+        await self._connections.recount(policies)
+        # An idle session would not look until its next statement.
+        for number, relay in enumerate(list(self._relays), 1):
+            relay.report(relay.session.tick)
+            if number % _TICKED_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def start(self) -> Address:
         """Listens, and returns where. Raises OSError."""
@@ -102,6 +129,9 @@ class Proxy:
             if time.monotonic() >= until or all(r.session.client_gone for r in self._relays):
                 return
 
+    def sessions(self) -> list[Session]:
+        return [relay.session for relay in self._relays]
+
     def spawn(self, work: Coroutine[None, None, None], name: str = "cancel") -> None:
         task = asyncio.get_running_loop().create_task(work, name=name)
         self._tasks.add(task)
@@ -110,6 +140,7 @@ class Proxy:
     def ended(self, relay: Relay) -> None:
         """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
+        self._connections.release(self._seats.pop(relay, None))
         (self._lingering.add if relay.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key) is relay:
             del self._by_key[relay.session.key]
@@ -126,7 +157,7 @@ class Proxy:
         return _Client(self)
 
     async def greet(self, client: Leg) -> None:
-        greeter = Greeter(client, self.config, self._connector)
+        greeter = _CountingGreeter(client, self.config, self._connector, self._connections)
         handed_over = False
         try:
             async with asyncio.timeout(or_none(self.config.login_timeout)):
@@ -153,11 +184,12 @@ class Proxy:
         finally:
             self.capacity.release(client)
             if not handed_over:
+                self._connections.release(greeter.seat)
                 client.transport.close()
                 if greeter.server is not None:
                     greeter.server.transport.abort()
 
-    async def _log_in(self, greeter: Greeter, startup: Startup) -> bool:
+    async def _log_in(self, greeter: "_CountingGreeter", startup: Startup) -> bool:
         login, route, server = await greeter.log_in(startup)
         if not login.ready:
             return False
@@ -165,6 +197,7 @@ class Proxy:
         session = Session(self._context, login, time.monotonic())
         relay = Relay(self, session, route, client.transport, server.transport)
         self._relays.add(relay)
+        self._seats[relay] = greeter.seat
         if session.key:
             self._by_key[session.key] = relay
         client.resume()
@@ -186,6 +219,28 @@ class Proxy:
         if relay is not None:
             relay.report(relay.session.client_cancelled)
         await self.canceller.forward(None if relay is None else relay.route, packet)
+
+
+class _CountingGreeter(Greeter):
+    """Takes a seat once Postgres has accepted the login, and before the client hears of that."""
+
+    def __init__(
+        self, client: Leg, config: Config, connector: Connector, connections: Connections
+    ) -> None:
+        super().__init__(client, config, connector)
+        self._connections = connections
+        self.seat: Seat | None = None
+
+    async def _converse(self, login: Login, server: Leg) -> None:
+        await super()._converse(login, server)
+        if not login.ready:
+            return
+        try:
+            self.seat = await self._connections.admit(login.startup.user, login.startup.database)
+        except TooManyConnections as error:
+            server.write([messages.TERMINATE])
+            self.client.write([m for m in login.to_client if m[0] == framing.AUTHENTICATION])
+            raise Refused(errors.TOO_MANY_CONNECTIONS, str(error)) from None
 
 
 class _Client(Leg):

@@ -9,22 +9,23 @@ from pgdeadline.policy.rule import Rule
 from pgdeadline.policy.tenant import Tenant, is_glob, rule_for
 
 MAX_CACHED_RULES: Final = 20_000  # past this the cache starts afresh
-_WILDCARDS: Final = re.compile(r"[*?\[\]]")
+_WILDCARDS: Final = re.compile(r"(?s)\[.*\]|[*?]")
 
 
 class Policies:
     """Never changed once made. A reload makes another."""
 
     def __init__(self, tenants: Iterable[Tenant] = ()) -> None:
-        self.tenants = {tenant.name: tenant for tenant in tenants}
-        self.default = self.tenants.get("default") or Tenant()
+        self.tenants: dict[str, Tenant] = {}
         self._by_user, self._by_database = _Index(), _Index()
         self._both_by_user, self._both_by_database = _Index(), _Index()
         self._rules: dict[tuple[str, str, str | None], Rule] = {}
-        for tenant in self.tenants.values():
+        for tenant in tenants:
+            self.tenants[tenant.name] = tenant
             both = tenant.users and tenant.databases
             (self._both_by_user if both else self._by_user).add(tenant.users, tenant)
             (self._both_by_database if both else self._by_database).add(tenant.databases, tenant)
+        self.default = self.tenants.get("default") or Tenant()
 
     def for_login(self, user: str, database: str) -> Tenant:
         """The most keys win, then exact names before globs, then the file's name."""
@@ -63,28 +64,29 @@ class Policies:
 
 
 class _Index:
-    """Tenants by an exact name, or by the literal start or end of a glob."""
+    """Tenants by an exact name, or by the least shared piece of a glob's literal text."""
 
     def __init__(self) -> None:
         self._exact: dict[str, list[Tenant]] = {}
-        self._starts: dict[str, list[Tenant]] = {}
-        self._ends: dict[str, list[Tenant]] = {}
+        self._pieces: dict[str, list[Tenant]] = {}
+        self._lengths: set[int] = set()
 
     def add(self, patterns: tuple[str, ...], tenant: Tenant) -> None:
         for pattern in patterns:
-            literals = _WILDCARDS.split(pattern)
-            if not is_glob(pattern):
-                self._exact.setdefault(pattern, []).append(tenant)
-            elif len(literals[-1]) > len(literals[0]):
-                self._ends.setdefault(literals[-1], []).append(tenant)
-            else:
-                self._starts.setdefault(literals[0], []).append(tenant)
+            self._exact.setdefault(pattern, []).append(tenant)
+            if is_glob(pattern):
+                pieces = filter(None, _WILDCARDS.split(pattern))
+                piece = min(pieces, key=self._crowding, default="")
+                self._pieces.setdefault(piece, []).append(tenant)
+                self._lengths.add(len(piece))
+
+    def _crowding(self, piece: str) -> tuple[int, int]:
+        return len(self._pieces.get(piece, ())), -len(piece)
 
     def near(self, name: str) -> list[list[Tenant]]:
         """Groups that hold every tenant that fits, and few others."""
-        groups = [self._exact.get(name)]
-        for cut in range(len(name) + 1):
-            groups += (self._starts.get(name[:cut]), self._ends.get(name[cut:]))
+        pieces = {name[at : at + n] for n in self._lengths for at in range(len(name) - n + 1)}
+        groups = [self._exact.get(name), *map(self._pieces.get, pieces)]
         return [group for group in groups if group]
 
 

@@ -1,0 +1,70 @@
+"""Counts logged-in sessions by tenant, for `[limits] connections`."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from typing import Final
+
+from pgdeadline.policy.policies import Policies
+from pgdeadline.policy.rule import Mode
+
+_MATCHED_AT_ONCE: Final = 50
+
+
+class TooManyConnections(Exception):
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    user: str
+    database: str
+    tenant: str
+
+
+class Connections:
+    """Sessions count in every mode, so that a reload that starts to enforce finds them."""
+
+    def __init__(self) -> None:
+        self._policies = Policies()
+        self._seats: set[Seat] = set()
+        self._taken: Counter[str] = Counter()
+        self._counting = asyncio.Lock()
+
+    async def admit(self, user: str, database: str) -> Seat:
+        """Raises TooManyConnections."""
+        async with self._counting:
+            tenant = self._policies.for_login(user, database)
+            limit = tenant.limits.connections
+            if limit and tenant.mode is Mode.ENFORCE and self._taken[tenant.name] >= limit:
+                raise TooManyConnections(
+                    f'too many connections for tenant "{tenant.name}": '
+                    f"its pgdeadline policy allows {limit}"
+                )
+            seat = Seat(user, database, tenant.name)
+            self._seats.add(seat)
+            self._taken[seat.tenant] += 1
+            return seat
+
+    def release(self, seat: Seat | None) -> None:
+        """Releasing a seat again does nothing."""
+        if seat is not None and seat in self._seats:
+            self._seats.remove(seat)
+            self._leave(seat.tenant)
+
+    async def recount(self, policies: Policies) -> None:
+        """A session moves to its new tenant at once, even in the middle of a transaction."""
+        async with self._counting:
+            self._policies = policies
+            for number, seat in enumerate(list(self._seats), 1):
+                if seat in self._seats:
+                    self._leave(seat.tenant)
+                    seat.tenant = policies.for_login(seat.user, seat.database).name
+                    self._taken[seat.tenant] += 1
+                if number % _MATCHED_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+
+    def _leave(self, tenant: str) -> None:
+        self._taken[tenant] -= 1
+        if not self._taken[tenant]:
+            del self._taken[tenant]

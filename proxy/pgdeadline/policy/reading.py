@@ -1,0 +1,177 @@
+"""From the bytes of a tenant file to a Tenant, or to everything that is wrong with it."""
+
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from math import inf
+from typing import Any, Final
+
+from pgdeadline.policy.keys import ROUTE, TABLES, TOP, Keys, Share, show
+from pgdeadline.policy.rule import Mode, Rule
+from pgdeadline.policy.tenant import CEILINGS, Table, Tenant, TenantLimits
+
+MAX_FILE_BYTES: Final = 256 << 10
+MAX_ROUTES: Final = 2000
+MAX_PROBLEMS: Final = 100  # of one file
+_MAX_SHOWN: Final = 200  # characters of a key
+
+# The first may not be above the second.
+_ORDER: Final = (("default", "max"), ("max", "transaction"), ("floor", "default"), ("floor", "max"))
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    file: str
+    key: str  # empty for the file as a whole
+    text: str  # the cause and the fix
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.file, self.key[:_MAX_SHOWN], self.text)))
+
+
+class BadPolicies(Exception):
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(str(problems[0]))
+        self.problems = problems
+
+
+def read_tenant(name: str, data: bytes, file: str) -> Tenant:
+    """Raises BadPolicies, with problems that name `file`."""
+    reader = _Reader(file)
+    tenant = reader.tenant(name, _document(data, file))
+    if reader.problems:
+        raise BadPolicies(reader.problems)
+    return tenant
+
+
+def _document(data: bytes, file: str) -> dict[str, Any]:
+    try:
+        if len(data) <= MAX_FILE_BYTES:
+            return tomllib.loads(data.decode("utf-8-sig"))
+        text = f"larger than {MAX_FILE_BYTES >> 10} kB: use globs for routes and names"
+    except UnicodeDecodeError:
+        text = "not UTF-8: save it with that encoding"
+    except (ValueError, RecursionError) as error:
+        text = f'not valid TOML: {error}: write each key once, as key = "value" in straight quotes'
+    raise BadPolicies([Problem(file, "", text)])
+
+
+class _Reader:
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.problems: list[Problem] = []
+
+    def tenant(self, name: str, document: dict[str, Any]) -> Tenant:
+        top = self._table("", document, {**TOP, **dict.fromkeys((*TABLES, "routes"), _as_table)})
+        tables = {
+            title: self._table(f"[{title}]", top.get(title, {}), keys)
+            for title, keys in TABLES.items()
+        }
+        budget = tables["budget"] | ({"mode": top["mode"]} if "mode" in top else {})
+        self._check_order("[budget]", budget, {})
+        return Tenant(
+            name,
+            tables["match"].get("user", ()),
+            tables["match"].get("database", ()),
+            top.get("tenant_tags", ()),
+            budget,
+            dict(self._routes(top.get("routes", {}), budget)),
+            TenantLimits(**tables["limits"]),
+        )
+
+    def _routes(self, given: dict[str, Any], budget: Table) -> Iterator[tuple[str, Table]]:
+        if len(given) > MAX_ROUTES:
+            self._say("[routes]", f"more than {MAX_ROUTES} routes: use globs")
+            return
+        for route, table in given.items():
+            where = f'[routes."{route}"]'
+            if not isinstance(table, dict):
+                self._say(f"[routes] {route}", 'keys go under a route\'s name: [routes."NAME"]')
+            elif inner := [key for key, value in table.items() if isinstance(value, dict)]:
+                self._say(
+                    f"[routes.{route}.{inner[0]}]",
+                    f"a route holds no tables: put its keys under {where}, "
+                    f'or quote a name with a dot: [routes."{route}.{inner[0]}"]',
+                )
+            else:
+                values = self._table(where, table, ROUTE)
+                self._check_tighter(where, values, budget)
+                self._check_order(where, values, budget)
+                yield route, values
+
+    def _table(self, where: str, given: dict[str, Any], keys: Keys) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for written, value in given.items():
+            key = written.strip().lower().replace("-", "_")
+            try:
+                if key not in keys:
+                    raise ValueError(_unknown(key, keys))
+                if key in values:
+                    raise ValueError("is set twice: keep one")
+                values[key] = keys[key](value)
+            except ValueError as error:
+                self._say(f"{where} {written}".lstrip(), str(error))
+        if isinstance(lock := values.get("lock"), Share):
+            values.update(lock=inf, lock_share=float(lock))
+        elif lock is not None:
+            values["lock_share"] = inf
+        return values
+
+    def _check_tighter(self, where: str, route: Table, budget: Table) -> None:
+        for key in CEILINGS:
+            if route.get(key, 0) > budget.get(key, inf):
+                self._say(
+                    f"{where} {key}",
+                    f"{show(route[key])} loosens the tenant's {show(budget[key])}, and any client "
+                    f"can claim a route: lower it, or raise {key} in [budget]",
+                )
+        mode = budget.get("mode", Mode.ENFORCE)
+        if route.get("mode", mode).value < mode.value:
+            self._say(
+                f"{where} mode",
+                f'"{show(route["mode"])}" loosens the tenant\'s "{show(mode)}", and any client can '
+                "claim a route: give the tenant the looser mode, and its routes the stricter",
+            )
+
+    def _check_order(self, where: str, own: Table, inherited: Table) -> None:
+        """A route may cut below what it inherits, unless `floor` would then refuse everything."""
+        values = {"floor": Rule().floor, **inherited, **own}
+        for low, high in _ORDER:
+            blamed = low if low in own else high if low == "floor" and high in own else None
+            if blamed and values.get(high, inf) < values[low] < inf:
+                self._say(
+                    f"{where} {blamed}",
+                    f"{low} ({show(values[low])}) is above {high} ({show(values[high])}): "
+                    f"lower {low}, or raise {high}",
+                )
+        key = min(("default", "max", "transaction"), key=lambda key: values.get(key, inf))
+        if values.get(key, inf) <= own.get("lock", inf) < inf:
+            self._say(
+                f"{where} lock",
+                f"lock ({show(own['lock'])}) is not below the budget ({key} is "
+                f'{show(values[key])}): lower it, or write a share such as "25%"',
+            )
+
+    def _say(self, key: str, text: str) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(Problem(self.file, key, text))
+
+
+def _as_table(value: object) -> object:
+    if not isinstance(value, dict):
+        raise ValueError("is a table: write its name in single [brackets], with its keys below")
+    return value
+
+
+def _unknown(key: str, keys: Keys) -> str:
+    if key in TOP:
+        return "unknown key here: move it to the top of the file, above every [table]"
+    for title, others in TABLES.items():
+        if key in others:
+            return f"unknown key here: move it under [{title}]"
+    usual = {"statement_timeout": "default", "timeout": "default", "dbname": "database"}
+    meant = usual.get(key, key[:_MAX_SHOWN].removesuffix("_timeout"))
+    if close := get_close_matches(meant, list(keys), 1):
+        return f"unknown key: did you mean {close[0]}?"
+    return f"unknown key: use one of {', '.join(keys)}"
