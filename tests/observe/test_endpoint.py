@@ -5,7 +5,7 @@ import pytest
 import uvloop
 
 from pgdeadline.observe import endpoint
-from pgdeadline.observe.metrics import build_registry
+from pgdeadline.observe.snapshot import snapshot_of
 from pgdeadline.session.tally import Tally
 
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
@@ -13,7 +13,7 @@ HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
 
 @contextlib.asynccontextmanager
 async def serving(ready=True):
-    server = endpoint.Endpoint(build_registry(Tally()), lambda: ready)
+    server = endpoint.Endpoint(lambda: snapshot_of(Tally()), lambda: ready)
     try:
         yield await server.start("127.0.0.1", 0)
     finally:
@@ -55,7 +55,7 @@ def test_metrics():
     head, _, body = answer(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").partition(b"\r\n\r\n")
     assert b"Content-Type: text/plain; version=0.0.4" in head
     assert f"Content-Length: {len(body)}\r\n".encode() in head
-    assert b"\npgdeadline_cancels_sent_total 0.0\n" in body
+    assert b"\npgdeadline_cancels_sent_total 0\n" in body
 
 
 def test_head_is_get_without_the_body():

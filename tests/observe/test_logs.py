@@ -45,3 +45,36 @@ def test_json_gives_back_what_was_logged():
         "budget": None,
     }
     assert failed["exception"].endswith("ValueError: broken")
+
+
+FLOOD = r"""
+import logging, sys
+from pgdeadline.observe.logs import set_up_logging
+set_up_logging("json", "info")
+for _ in range(10_000):
+    logging.getLogger("pgdeadline").warning("x" * 200)
+print("done", flush=True)
+sys.stdin.read()
+"""
+
+
+def flood():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-c", FLOOD], **pipes)
+
+
+def test_a_log_that_nobody_reads_stalls_neither_the_work_nor_the_exit():
+    with flood() as process:
+        assert process.stdout.readline() == b"done\n"
+        process.stdin.close()
+        assert process.wait(20) == 0
+
+
+def test_lines_that_found_no_room_are_counted():
+    with flood() as process:
+        assert process.stdout.readline() == b"done\n"
+        for written, line in enumerate(map(json.loads, process.stderr)):
+            if line["message"] == "dropped log lines":
+                assert written + line["count"] == 10_000
+                return
+    raise AssertionError("nothing was dropped")

@@ -13,6 +13,7 @@ from typing import Final, Protocol, cast
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.liveness import has_vanished
 from pgdeadline.net.upstream import Route
+from pgdeadline.observe.incidents import log_stopped, warn
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import End
 from pgdeadline.wire import errors
@@ -147,8 +148,10 @@ class Relay:
             self._client.abort()
         session.attention = False
         for event in session.events:
-            log.warning(event.message, extra={"fields": event.fields})
+            warn(event.message, event.fields)
         session.events.clear()
+        for stop in session.stops:
+            log_stopped(stop)
         session.stops.clear()
         if session.end is not None:
             self._close(session.end)

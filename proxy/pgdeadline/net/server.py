@@ -19,6 +19,7 @@ from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.reload import Reloader
 from pgdeadline.net.upstream import Connector
+from pgdeadline.observe.incidents import warn
 from pgdeadline.policy.connections import Connections, Seat, TooManyConnections
 from pgdeadline.policy.policies import Policies
 from pgdeadline.session.login import Login, Startup
@@ -171,10 +172,10 @@ class Proxy:
         except ConnectionError:
             pass
         except Refused as refusal:
-            log.warning("refused a connection", extra={"fields": {"cause": str(refusal)}})
+            warn("refused a connection", {"cause": str(refusal)})
             client.write([refusal.reply])
         except ProtocolError as error:
-            log.warning("refused a connection", extra={"fields": {"cause": str(error)}})
+            warn("refused a connection", {"cause": str(error)})
             client.write([errors.fatal(errors.PROTOCOL_VIOLATION, str(error))])
         except TimeoutError:
             problem = "the login did not finish within pgdeadline's login_timeout"

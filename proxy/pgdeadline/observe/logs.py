@@ -10,6 +10,8 @@ import re
 from datetime import UTC, datetime
 from typing import Final
 
+from pgdeadline.observe.stderr import StderrHandler
+
 FORMATS: Final = ("text", "json")
 LEVELS: Final = ("debug", "info", "warning", "error")
 
@@ -17,7 +19,7 @@ _PLAIN_WORD: Final = re.compile(r"[\w.:/@+\[\]-]+")
 
 
 def set_up_logging(log_format: str, level: str) -> None:
-    handler = logging.StreamHandler()
+    handler = StderrHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     # On the root logger, so that the event loop's own complaints take the same form.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -47,6 +49,8 @@ class TextFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         words = [self.time(record), record.levelname, record.getMessage()]
         for name, value in self.fields(record).items():
+            if value is None:
+                continue
             text = str(value)
             if not _PLAIN_WORD.fullmatch(text):
                 text = json.dumps(text, ensure_ascii=False)

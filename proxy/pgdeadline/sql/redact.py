@@ -5,12 +5,11 @@ from typing import Final
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import Lexer
 
+_DIGITS: Final = b"0123456789"
+
 
 def _ignore(comment: bytes) -> None:
     pass
-
-
-_DIGITS: Final = b"0123456789"
 
 
 def redact(text: bytes, dialect: Dialect) -> str:
@@ -36,4 +35,8 @@ def redact(text: bytes, dialect: Dialect) -> str:
         end = lexer.position
         in_number = first in _DIGITS or (token.startswith(b".") and len(token) > 1)
         parts.append(b"?" if in_number or token.startswith(b"'") else text[start:end])
+        # Where this string ends hangs on a setting, which may have changed since the Parse.
+        if text.startswith(b"'", start) and b"\\'" in text[start:end]:
+            parts.append(b" ...")
+            break
     return dialect.decode(b"".join(parts))

@@ -1,0 +1,74 @@
+"""Warnings that clients can cause at will. They share one rate limit, so a storm costs little."""
+
+import asyncio
+import atexit
+import logging
+import re
+from collections.abc import Mapping
+from math import inf
+from time import monotonic
+from typing import Final
+
+from pgdeadline.session.state import Stopped
+from pgdeadline.sql.redact import redact
+
+LINES_PER_SECOND: Final = 50
+BURST: Final = 200
+_REPORT_AFTER: Final = 1.0
+_TRACEPARENT: Final = re.compile(r"[\da-f]{2}-([\da-f]{32})-[\da-f]{16}-[\da-f]{2}", re.ASCII)
+
+log = logging.getLogger("pgdeadline")
+
+
+class RateLimit:
+    def __init__(self) -> None:
+        self._allowance = float(BURST)
+        self._at = -inf
+        self._dropped = 0
+
+    def admits(self, now: float) -> bool:
+        self._allowance = min(BURST, self._allowance + (now - self._at) * LINES_PER_SECOND)
+        self._at = now
+        if self._allowance >= 1:
+            self._allowance -= 1
+            return True
+        if not self._dropped:
+            asyncio.get_running_loop().call_later(_REPORT_AFTER, self.report)
+        self._dropped += 1
+        return False
+
+    def report(self) -> None:
+        if self._dropped:
+            cause = f"more than {LINES_PER_SECOND} warnings a second"
+            fields = {"count": self._dropped, "cause": cause}
+            log.warning("dropped log lines", extra={"fields": fields})
+            self._dropped = 0
+
+
+_limit: Final = RateLimit()
+atexit.register(_limit.report)
+
+
+def warn(message: str, fields: Mapping[str, object]) -> None:
+    if _limit.admits(monotonic()):
+        log.warning(message, extra={"fields": fields})
+
+
+def log_stopped(stop: Stopped) -> None:
+    if not log.isEnabledFor(logging.WARNING) or not _limit.admits(monotonic()):
+        return
+    trace = _TRACEPARENT.match((stop.traceparent or "").lower())
+    fields = {
+        "tenant": stop.tenant,
+        "route": stop.route,
+        "request_id": stop.request_id,
+        "trace_id": trace[1] if trace else None,
+        "cause": stop.cause,
+        "sqlstate": stop.sqlstate,
+        "budget_ms": None if stop.budget == inf else round(stop.budget * 1000, 1),
+        "budget_source": stop.source or None,
+        "elapsed_ms": round(stop.elapsed * 1000, 1),
+        "backend_pid": stop.backend_pid,
+        "statement": redact(stop.text, stop.dialect),
+    }
+    log.warning("stopped a statement", extra={"fields": fields})
