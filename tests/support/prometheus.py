@@ -44,12 +44,12 @@ def promtool(*arguments, stdin=""):
 
 
 class Prometheus(Process):
-    """Listens on loopback and scrapes only `proxies`, five times a second."""
+    """Listens on loopback and scrapes only `proxies`, twice a second."""
 
     def __init__(self, proxies, rules):
         targets = [f"127.0.0.1:{proxy.metrics_port}" for proxy in proxies]
         self._config = {
-            "global": {"scrape_interval": "200ms", "evaluation_interval": "500ms"},
+            "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
             "rule_files": [str(rules)],
             "scrape_configs": [
                 {"job_name": "pgdeadline", "static_configs": [{"targets": targets}]}

@@ -1,0 +1,103 @@
+"""The dashboard, the alert rules and the reference, against what the proxy really exports."""
+
+import json
+import math
+import re
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+from tests.support.prometheus import promtool
+from tests.support.wait import wait_until
+
+ROOT = Path(__file__).parents[2]
+RULES = ROOT / "configs/prometheus/alerts.yml"
+RULE_TESTS = RULES.with_name("alerts_test.yml")
+ALERTS = re.findall(r"- alert: (\w+)", RULES.read_text())
+DASHBOARD = json.loads((ROOT / "configs/grafana/pgdeadline.json").read_text())
+QUERIES = [
+    (panel["title"], target["expr"])
+    for panel in DASHBOARD["panels"]
+    for target in panel.get("targets", [])
+]
+SELECTOR = re.compile(r"\b(?:pgdeadline_\w+|process_\w+|up\b)(?:\{[^}]*\})?")
+
+
+def scrape(proxy):
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{proxy.metrics_port}/metrics") as r:
+        return r.read().decode()
+
+
+def fill(query, **chosen):
+    """As Grafana does, with All for each variable that is not chosen."""
+    values = {"job": "pgdeadline", "instance": ".*", "tenant": ".*", "__rate_interval": "5m"}
+    return re.sub(r"\$(\w+)", lambda name: (values | chosen)[name[1]], query)
+
+
+def test_the_rules_are_well_formed():
+    assert f"{len(ALERTS)} rules found" in promtool("check", "rules", RULES)
+
+
+def test_each_alert_fires_and_stays_quiet():
+    assert "SUCCESS" in promtool("test", "rules", RULE_TESTS)
+    cases = RULE_TESTS.read_text()
+    assert set(re.findall(r"- alertname: (\w+)", cases)) == set(ALERTS)
+    assert set(re.findall(r"alertname: (\w+), .*exp_alerts: \[\]", cases)) == set(ALERTS)
+
+
+def test_promtool_finds_no_fault_in_the_metrics(monitored):
+    text = scrape(monitored.proxies[0])
+    assert 'tenant="shop",route="search"' in text
+    assert promtool("check", "metrics", stdin=text) == ""
+
+
+def test_every_dashboard_query_returns_numbers(monitored):
+    for title, query in QUERIES:
+        values = [value for _, value in monitored.prometheus.query(fill(query))]
+        assert values and all(map(math.isfinite, values)), (title, values)
+
+
+def test_the_variables_list_what_is_there(monitored):
+    found = {}
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["type"] == "query":
+            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+            found[label] = {labels[label] for labels, _ in monitored.prometheus.query(fill(series))}
+    assert found["job"] == {"pgdeadline"}
+    assert found["instance"] == {f"127.0.0.1:{each.metrics_port}" for each in monitored.proxies}
+    assert found["tenant"] >= {"shop", "jobs"}
+
+
+def test_the_dashboard_adds_replicas_up_and_narrows_to_a_tenant(monitored):
+    def connections(**chosen):
+        [(_, value)] = monitored.prometheus.query(fill(dict(QUERIES)["Connections"], **chosen))
+        return value
+
+    one = f"127.0.0.1:{monitored.proxies[0].metrics_port}"
+    assert connections() == 4
+    assert connections(tenant="shop") == 2
+    assert connections(tenant="shop", instance=one) == 1
+
+
+def test_alerts_evaluate_on_series_that_exist(monitored):
+    prometheus = monitored.prometheus
+
+    def evaluated():
+        rules = [rule for group in prometheus.get("rules")["groups"] for rule in group["rules"]]
+        return all(rule["health"] != "unknown" for rule in rules) and rules
+
+    rules = wait_until(evaluated)
+    assert {rule["name"]: rule["health"] for rule in rules} == dict.fromkeys(ALERTS, "ok")
+    for rule in rules:
+        # A misspelt name or label is no error to Prometheus: the alert just never fires.
+        selectors = SELECTOR.findall(rule["query"])
+        assert selectors and all(map(prometheus.query, selectors)), rule["name"]
+    holding = {rule["name"] for rule in rules if prometheus.query(rule["query"])}
+    assert "PgdeadlineBadTags" in holding
+    assert not holding & {"PgdeadlineMissing", "PgdeadlinePoliciesStale", "PgdeadlineGaveUp"}
+
+
+def test_the_reference_names_every_metric_and_alert(monitored):
+    page = (ROOT / "docs/metrics.md").read_text()
+    exported = re.findall(r"^# TYPE (\w+)", scrape(monitored.proxies[0]), re.MULTILINE)
+    assert set(re.findall(r"`((?:pgdeadline|process)_\w+)[`{]", page)) == set(exported)
+    assert set(re.findall(r"`(Pgdeadline\w+)`", page)) == set(ALERTS)
