@@ -55,7 +55,8 @@ def warn(message: str, fields: Mapping[str, object]) -> None:
 
 
 def log_stopped(stop: Stopped) -> None:
-    if not log.isEnabledFor(logging.WARNING) or not _limit.admits(monotonic()):
+    # The demo sets up no log, and stops statements on purpose.
+    if not (log.hasHandlers() and log.isEnabledFor(logging.WARNING) and _limit.admits(monotonic())):
         return
     trace = _TRACEPARENT.match((stop.traceparent or "").lower())
     fields = {
