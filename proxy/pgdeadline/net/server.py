@@ -14,13 +14,13 @@ from typing import Final
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
+from pgdeadline.net.connections import Connections, Seat, TooManyConnections
 from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.reload import Reloader
 from pgdeadline.net.upstream import Connector
 from pgdeadline.observe.incidents import warn
-from pgdeadline.policy.connections import Connections, Seat, TooManyConnections
 from pgdeadline.policy.policies import Policies
 from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session

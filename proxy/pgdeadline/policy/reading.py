@@ -1,5 +1,6 @@
 """From the bytes of a tenant file to a Tenant, or to everything that is wrong with it."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +54,11 @@ def _document(data: bytes, file: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         text = "not UTF-8: save it with that encoding"
     except (ValueError, RecursionError) as error:
-        text = f'not valid TOML: {error}: write each key once, as key = "value" in straight quotes'
+        text = f'not valid TOML: {error}: write each key once, as key = "value"'
+        # Escaped, so that a curly quote or a no-break space shows.
+        if place := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
+            line = data.decode("utf-8-sig").split("\n")[int(place[1]) - 1]
+            text += f"; the line reads {line.strip()[:_MAX_SHOWN]!a}"
     raise BadPolicies([Problem(file, "", text)])
 
 

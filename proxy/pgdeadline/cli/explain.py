@@ -1,0 +1,150 @@
+"""`pgdeadline explain`: what a statement would get, and which rule gave each value."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from math import inf
+
+from pgdeadline.net.reload import load_policies
+from pgdeadline.observe.logs import printable
+from pgdeadline.policy.budget import Budget, Transaction, budget_for
+from pgdeadline.policy.keys import ROUTE, show
+from pgdeadline.policy.policies import Policies
+from pgdeadline.policy.rule import Mode, Rule
+from pgdeadline.policy.tenant import Tenant
+from pgdeadline.session.prepared import NAME_BYTES
+from pgdeadline.session.sparing import Sparing
+from pgdeadline.sql.reader import dialect, read_in_full
+from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
+
+Row = tuple[str, str, str]  # a name, its value, and where that came from
+
+
+def explain(folder: str | None, user: str, database: str, application: str, sql: str) -> int:
+    policies = load_policies(folder)
+    login = policies.for_login(_cut(user), _cut(database))
+    statement = read_in_full(os.fsencode(sql), dialect("UTF8", True))
+    tags = statement.tags or Tags()
+    transaction = Transaction(0.0).tagged(tags, 0.0, time.time())
+    route = tags.route or _cut(application)
+    rule = policies.rule(login, route, tags.tenant)
+    budget = None
+    if rule.mode is not Mode.OFF:
+        transaction.limit(rule)
+        budget = budget_for(statement, transaction, rule, Sparing({}).spares(statement))
+
+    who = [("tenant", login.name, _why_tenant(policies, login, _cut(user), _cut(database)))]
+    if tagged := policies.tagged(login, tags.tenant):
+        who.append(("tagged tenant", tagged.name, f"the tenant tag; {login.name}.toml allows it"))
+    source = (
+        "a tag" if tags.route else "application_name" if route else "no tag or application_name"
+    )
+    who.append(("route", route or "none", source))
+    _print([who + list(_outcome(statement, budget)), list(_policy(rule, login))])
+    notes = [*_tag_notes(policies, login, tags), *_notes(statement, rule, budget)]
+    if notes:
+        print("", *(printable(f"Note: {note}") for note in notes), sep="\n")
+    return 0
+
+
+def _cut(name: str) -> str:
+    return os.fsencode(name)[:NAME_BYTES].decode("utf-8", "replace")
+
+
+def _why_tenant(policies: Policies, login: Tenant, user: str, database: str) -> str:
+    if not policies.tenants:
+        return "no tenant files: give --policies"
+    if login is policies.default:
+        return f'no other [match] fits user "{user}" and database "{database}"'
+    keys = (("user", login.users), ("database", login.databases))
+    fits = " and ".join(f"{key} = {', '.join(names)}" for key, names in keys if names)
+    return f"{login.name}.toml [match] {fits}"
+
+
+def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
+    if budget is None:
+        yield "budget", "none", "nothing limits this statement"
+        return
+    left = budget.left(0.0, 0.0)
+    if left == inf:
+        yield "budget", "none", "only its lock waits are limited"
+    else:
+        yield "budget", show(max(left, 0.0)), _traced(budget.source(0.0), budget.rule)
+    lock = budget.lock_left(max(left, 0.0))
+    if lock == inf:
+        yield "lock budget", "none", _traced(budget.lock_source, budget.rule)
+    elif statement.set_local is SetLocal.NEVER or not budget.rule.set_local:
+        yield "lock budget", "none", "it cannot be set"
+    else:
+        yield "lock budget", show(lock), _traced(budget.lock_source, budget.rule)
+
+
+def _traced(source: str, rule: Rule) -> str:
+    key = source.removeprefix("the policy's ")
+    if key == source:
+        less = source == "the deadline tag" and rule.margin
+        return f"{source}, less the margin" if less else source
+    return f"{key}, from {rule.origins[key]}" if key in rule.origins else f"the built-in {key}"
+
+
+def _policy(rule: Rule, login: Tenant) -> Iterator[Row]:
+    for key in ROUTE:
+        share = key == "lock" and rule.lock_share < inf
+        value = f"{rule.lock_share * 100:g}%" if share else show(getattr(rule, key))
+        yield key, value, rule.origins.get(key, "built in")
+    for key, limit in asdict(login.limits).items():
+        if show(limit) != "off":
+            yield key, show(limit), f"{login.name}.toml [limits]"
+
+
+def _tag_notes(policies: Policies, login: Tenant, tags: Tags) -> Iterator[str]:
+    if tags.problem:
+        yield f"a tag is dropped: {tags.problem}"
+    if tags.tenant not in (None, login.name) and not policies.tagged(login, tags.tenant):
+        why = f"there is no {tags.tenant}.toml"
+        if tags.tenant in policies.tenants:
+            why = f"tenant_tags of {login.name}.toml does not allow it"
+        yield f'the tenant tag "{tags.tenant}" is ignored: {why}.'
+
+
+def _notes(statement: Statement, rule: Rule, budget: Budget | None) -> Iterator[str]:
+    if rule.mode is Mode.OFF:
+        yield "the mode is off, so the proxy only relays."
+        return
+    if rule.mode is Mode.OBSERVE:
+        yield "the mode is observe, so nothing is stopped; what would have been is counted."
+    if statement.kind is Kind.CLEANUP:
+        yield "this is clean-up, which always goes through, whatever its tags."
+    elif statement.kind is Kind.REPLICATION:
+        yield "replication commands are never timed."
+    elif rule.default < inf and statement.kind is not Kind.DATA:
+        yield "default spares this statement: it is for data statements, not DDL or maintenance."
+    elif rule.default < inf and Sparing({}).spares(statement):
+        yield "default spares this statement: it sets statement_timeout to 0."
+    if budget is None:
+        return
+    left = budget.left(0.0, 0.0)
+    if left < rule.floor or left <= 0:
+        yield "the budget is spent or below floor: enforced, it gets 57014 and never runs."
+    elif budget.lock_left(left) == inf:
+        return
+    elif not rule.set_local:
+        yield "the lock budget cannot be set, since set_local is false."
+    elif statement.set_local is SetLocal.NEVER:
+        yield "the lock budget cannot be set: no SET LOCAL can go ahead of this statement."
+    elif statement.set_local is SetLocal.IN_BLOCK:
+        yield "the lock budget cannot be set in autocommit, only inside a transaction block."
+
+
+def _print(blocks: list[list[Row]]) -> None:
+    width = max(len(printable(row[1])) for block in blocks for row in block)
+    print(
+        "\n\n".join(
+            "\n".join(
+                f"{name:<21} {printable(value):<{width}}  {printable(origin)}"
+                for name, value, origin in block
+            )
+            for block in blocks
+        )
+    )

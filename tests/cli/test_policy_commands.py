@@ -1,0 +1,81 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from pgdeadline.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+CONFIG = str(ROOT / "configs/pgdeadline.toml")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PG", "DATABASE_URL"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr("pgdeadline.cli.main.set_up_logging", lambda *_: None)
+
+    def run(*arguments, status=0):
+        assert main([str(each) for each in arguments]) == status
+        return re.sub(" +", " ", "".join(capsys.readouterr()))
+
+    return run
+
+
+def test_the_shipped_configs_pass(command):
+    assert "5 valid tenant files" in command("check", "--config", CONFIG)
+    assert "valid." in command("check", "--config", CONFIG, "--upstream", "postgres://127.0.0.1")
+
+
+def test_the_example_in_the_docs_passes(command, tmp_path):
+    example = re.search(r"(?s)```toml\n(.*?)```", (ROOT / "docs/policies.md").read_text())[1]
+    (tmp_path / "shop.toml").write_text(example)
+    (tmp_path / "jobs.toml.txt").touch()
+    said = command("check", "--policies", tmp_path)
+    assert "1 valid tenant file." in said and "Ignored jobs.toml.txt" in said
+
+
+def test_check_reports_settings_and_every_file(command, tmp_path):
+    (tmp_path / "a.toml").write_text("budget.max = 5000")
+    (tmp_path / "b.toml").write_text('"\\u001b[2J" = 1')
+    said = command("check", "--policies", tmp_path, "--connect-timeout", "5000", status=2)
+    setting, first, second = said.splitlines()
+    assert "connect_timeout" in setting and "a.toml: [budget] max" in first
+    assert "b.toml" in second and second.isprintable()
+
+
+def test_serve_refuses_a_missing_folder(command, tmp_path):
+    flags = "--upstream", "postgres://127.0.0.1:1", "--listen", "127.0.0.1:0", "--metrics", "off"
+    assert "No such file" in command("serve", *flags, "--policies", tmp_path / "no", status=2)
+
+
+@pytest.mark.parametrize(
+    ("user", "sql", "expected"),
+    [
+        ("web", "SELECT 1", "budget 2s default, from interactive.toml [budget]"),
+        ("web", "SELECT 1", "lock budget 500ms lock, from interactive.toml [budget]"),
+        ("web_eu", "SELECT 1 /*timeout=1h*/", "budget 10s max, from"),
+        ("web", "SELECT 1 /*timeout=1s*/", "budget 1s the timeout tag"),
+        ("web", "SELECT 1 /*route=autocomplete*/", '200ms max, from interactive.toml [routes."au'),
+        ("web", "SELECT 1 /*route='admin/x'*/", "budget 8s"),
+        ("web", "SELECT 1 /*timeout=1ms*/", "never runs"),
+        ("web", "SELECT 1 /*timeout=30*/", "bare number"),
+        ("web", "SELECT 1 /*tenant=jobs*/", "ignored: tenant_tags of interactive.toml"),
+        ("web", "COMMIT /*timeout=0ms*/", "clean-up"),
+        ("web", "CREATE TABLE t ()", "default spares"),
+        ("web", "CALL p()", "cannot be set in autocommit"),
+        ("jobs", "SELECT 1", "budget 30s"),
+        ("reports", "SELECT 1 /*route=dashboards*/", "budget 15s"),
+        ("migrations", "ALTER TABLE t ADD c int", "lock budget 2s"),
+        ("migrations", "CREATE INDEX CONCURRENTLY ON t (c)", "lock budget cannot be set"),
+        ("al", "SELECT 1", "nothing is stopped"),
+    ],
+)
+def test_explain(command, user, sql, expected):
+    assert expected in command("explain", "--config", CONFIG, "--user", user, sql)
+
+
+def test_top_and_advise_need_metrics_but_no_upstream(command):
+    assert "metrics is off" in command("top", "--metrics", "off", status=2)
+    assert "at most 100" in command("advise", "--tenant", "a", "--percentile", "101", status=2)

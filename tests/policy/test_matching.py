@@ -1,0 +1,59 @@
+import asyncio
+import random
+from fnmatch import fnmatchcase
+
+import pytest
+
+from pgdeadline.net.connections import Connections, TooManyConnections
+from pgdeadline.policy.policies import Policies
+from pgdeadline.policy.tenant import Tenant, TenantLimits
+
+
+def best_of_all(tenants, user, database):
+    def fits(name, patterns):
+        return not patterns or any(fnmatchcase(name, each) for each in patterns)
+
+    def rank(t):
+        exact = (user in t.users) + (database in t.databases)
+        return -bool(t.users) - bool(t.databases), -exact, t.name + ".toml"
+
+    fitting = [t for t in tenants if fits(user, t.users) and fits(database, t.databases)]
+    fitting = [t for t in fitting if t.users or t.databases]
+    return min(fitting, key=rank).name if fitting else "default"
+
+
+def test_the_index_agrees_with_trying_every_file():
+    dice = random.Random(1)
+
+    def word(parts):
+        return "".join(dice.choices(parts, k=dice.randint(1, 4)))
+
+    def patterns():
+        parts = [*"aabb_*?", "[ab]", "[!a]"]
+        return tuple(word(parts) for _ in range(dice.randint(0, 2)))
+
+    for _ in range(200):
+        tenants = [Tenant(f"t{n}", patterns(), patterns()) for n in range(12)]
+        policies = Policies(tenants)
+        for _ in range(20):
+            login = word("ab_"), word("ab_")
+            assert policies.for_login(*login).name == best_of_all(tenants, *login)
+
+
+def test_seats_follow_their_logins_to_a_new_tenant():
+    async def play():
+        connections = Connections()
+        seats = [await connections.admit("al", "shop") for _ in range(120)]
+        limited = Policies([Tenant("shop", ("al",), limits=TenantLimits(120))])
+        recount = asyncio.create_task(connections.recount(limited))
+        await asyncio.sleep(0)
+        with pytest.raises(TooManyConnections):
+            await connections.admit("al", "shop")
+        await recount
+        connections.release(seats[0])
+        connections.release(seats[0])
+        assert (await connections.admit("al", "shop")).tenant == "shop"
+        with pytest.raises(TooManyConnections):
+            await connections.admit("al", "shop")
+
+    asyncio.run(play())
