@@ -8,7 +8,7 @@ from itertools import count
 from math import inf
 
 from pgdeadline.policy.policies import Policies
-from pgdeadline.policy.tenant import Tenant
+from pgdeadline.policy.tenant import Tenant, TenantLimits
 from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import Context, End
@@ -17,7 +17,7 @@ from tests.support import wire
 
 
 class Rig:
-    def __init__(self, rule=None, pooled=False, **server):
+    def __init__(self, rule=None, pooled=False, routes=None, limits=None, **server):
         self.latency = 0.0002  # each way, between the proxy and the server
         self.chunk = None  # both streams reach the session in pieces of this size
         self.cancel_connect = 0.001
@@ -29,7 +29,8 @@ class Rig:
         self.server = Postgres(**server)
         login = Login(Startup.read(wire.startup(user="app")), False, True)
         login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
-        policies = Policies([Tenant(budget=rule or {})])
+        tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits or TenantLimits())
+        policies = Policies([tenant])
         self.session = Session(Context(epoch=EPOCH, policies=policies), login)
         self.replies = wire.Replies()  # all that the client has got
         self.partial = bytearray()

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from pgdeadline.policy.rule import Mode
 from tests.session.ledger import Ledger
 from tests.session.model import CALL, EPOCH, Postgres, take_messages
 from tests.session.rig import Rig
@@ -20,7 +21,10 @@ from tests.support.wire import FLUSH, SYNC
 
 one_of = st.sampled_from
 SLACK = 0.2  # cancel_grace, and a few round trips at the worst latency
-RULES = [{}, {"set_local": False}, {"idle_in_transaction": 0.3}]
+RULES = [
+    *[{}, {"set_local": False}, {"idle_in_transaction": 0.3}] * 2,
+    *[{"default": 0.1}, {"max": 0.1}, {"transaction": 0.4}, {"mode": Mode.OBSERVE, "max": 0.1}],
+]
 TAGS = one_of(["", "", "", 50, 50, 100, 60_000, 0, 0.15, 0.4, -1.0])  # timeouts and deadlines
 WORK = st.builds(
     str.format,
@@ -72,6 +76,8 @@ class Conversation(RuleBasedStateMachine):
     )
     def connect(self, policy, pooled, weather, **server):
         self.rig, self.options = Rig(policy, pooled, **server), server
+        self.observing = "mode" in policy
+        self.all_timed = bool(policy.keys() & {"default", "max", "transaction"})
         self.change_weather(weather)
         self.rig.watchers.append(self.on_time)
         self.sent = self.unsent = b""
@@ -82,12 +88,13 @@ class Conversation(RuleBasedStateMachine):
         if sql == "ROLLBACK AND CHAIN":
             return sql  # the proxy may answer it, and then the model never sees the tag
         if isinstance(tag, float):
-            return f"/*deadline='{EPOCH + self.rig.now + tag:.4f}'*/ {sql}"
+            # The slash keeps the proxy from blanking it on a BEGIN, where the model reads it.
+            return f"/*deadline='{EPOCH + self.rig.now + tag:.4f}',route='a/b'*/ {sql}"
         return sql if tag == "" else f"/*timeout='{tag}ms'*/ {sql}"
 
     def number(self, tag=""):
         id = next(self.ids)
-        if tag != "" and tag <= 0:
+        if tag != "" and tag <= 0 and not self.observing:
             self.expired.add(id)
         return str(id)
 
@@ -203,6 +210,9 @@ class Conversation(RuleBasedStateMachine):
 
     def on_time(self, now):
         rig, server, work = self.rig, self.rig.server, self.rig.server.running
+        if self.observing:
+            assert not rig.cancels
+            return
         if rig.session.end is not None:
             if work is not None and work.id and "stubborn" not in work.sql:
                 assert now <= rig.ended_at + 1, f"an orphan runs on: {work}"
@@ -217,7 +227,9 @@ class Conversation(RuleBasedStateMachine):
             assert copying or now <= max(due, idle_since) + bound, "an idle transaction stays"
         elif work is not None:
             self.last_busy = now
-            due = max(work.started, min(work.started + timeout_of(work.sql), server.deadline))
+            rule = rig.session.rule
+            limit = min(timeout_of(work.sql), rule.max, rule.transaction)
+            due = max(work.started, min(work.started + limit, server.deadline))
             assert now <= due + bound or "BEGIN" in work.sql or is_clean_up(work), (
                 f"overdue: {work}"
             )
@@ -227,13 +239,16 @@ class Conversation(RuleBasedStateMachine):
         assert not any(map(CALL.search, self.rig.server.hit_by_late_timer))
         assert "COMMIT" not in self.rig.server.hit_by_late_timer
         for work in self.rig.server.history:
-            timed = "/*" in work.sql or work.deadline < inf
+            timed = not self.observing and (
+                self.all_timed or "/*" in work.sql or work.deadline < inf
+            )
             assert work.id not in self.expired, f"refused, yet run: {work}"
             assert not work.own or 0 < work.limit <= work.own, f"loosened: {work}"
             assert timed or work.limit == work.own, f"a limit outlived its statement: {work}"
             if work.cancelled:
                 assert not is_clean_up(work), f"a COMMIT was cancelled: {work}"
                 tight = work.deadline < inf or re.search(r"deadline=|'\d{1,3}ms", str(work.unit))
+                tight = tight or self.all_timed
                 assert self.left or self.rig.session.end or (timed and tight), f"misaimed: {work}"
 
     def teardown(self):
@@ -261,6 +276,7 @@ class Conversation(RuleBasedStateMachine):
             direct.step(direct.wake_at)
         expected = wire.Replies(take_messages(direct.output))
         rolled_back = rig.session.context.tally.transactions_rolled_back
+        assert not (self.observing and rolled_back)
         if not rolled_back and "57014" not in rig.replies.sqlstates + expected.sqlstates:
             assert rig.replies == expected
 

@@ -42,10 +42,17 @@ class Transaction:
         new.traceparent = tags.traceparent or self.traceparent
         return new
 
+    def enforced(self) -> bool:
+        return self.rule is not None and self.rule.mode is Mode.ENFORCE
+
     def limit(self, rule: Rule) -> None:
-        """Brings `due` forward. Nothing ever puts it back."""
-        if rule.mode is Mode.ENFORCE or self.rule is None or self.rule.mode is not Mode.ENFORCE:
-            self.rule = rule
+        """Brings `due` forward. Once it is enforced, nothing puts it back."""
+        if self.enforced():
+            if rule.mode is not Mode.ENFORCE:
+                return
+        elif rule.mode is Mode.ENFORCE:
+            self.due = self.idle_limit = inf  # what was only observed must not be enforced
+        self.rule = rule
         if self.deadline - rule.margin < self.due:
             self.due, self.due_source = self.deadline - rule.margin, "the deadline tag"
         if self.timeout_at < self.due:
@@ -89,6 +96,14 @@ class Budget:
 
     def _by_timeout(self, turn: float) -> bool:
         return turn + self.timeout < self.transaction.due
+
+
+def inherited_budget(statement: Statement, transaction: Transaction) -> Budget | None:
+    """For a route that is not enforced, in a transaction that is: its deadline still holds."""
+    rule, kind = transaction.rule, statement.kind
+    if rule is None or transaction.due == inf or kind is Kind.CLEANUP or kind is Kind.REPLICATION:
+        return None
+    return Budget(rule, transaction)
 
 
 def budget_for(

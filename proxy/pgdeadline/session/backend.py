@@ -99,7 +99,8 @@ def refuse_server(s: State, problem: str, now: float) -> None:
     s.log("closed a session whose server broke the protocol", problem=problem)
     watchdog.server_lost(s, now)
     problem = f"pgdeadline cannot read what the server sent: {problem}"
-    s.close(End.RESET_AND_CANCEL, errors.fatal(errors.PROTOCOL_VIOLATION, problem))
+    end = End.RESET if s.runs and s.runs[0].passive else End.RESET_AND_CANCEL
+    s.close(end, errors.fatal(errors.PROTOCOL_VIOLATION, problem))
 
 
 def _skip_rows(data: bytes, position: int, last_header: int) -> int:
@@ -166,10 +167,10 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
 
 def _reports_our_name(s: State, message: bytes) -> bool:
     """Whether a ParameterStatus only shows our application_name coming or going."""
-    if not (s.tagged_name or s.name_hidden) or not message.startswith(_NAME, HEADER):
+    if not (s.tagged_names or s.name_hidden) or not message.startswith(_NAME, HEADER):
         return False
     name, was_hidden = message[HEADER + len(_NAME) : -1], s.name_hidden
-    s.name_hidden = name == s.tagged_name != b""
+    s.name_hidden = name in s.tagged_names
     return s.name_hidden or (was_hidden and name == s.parameters.get(b"application_name"))
 
 
@@ -212,7 +213,7 @@ def _ready(s: State, run: Run, status: int, now: float) -> bytes | None:
             requests.send_own(s, requests.own_run(Purpose.ABSORB), (), now)
     _finish(s, run, now)
     if s.sparing.changed and status == IDLE:
-        undone = was_failed or requests.first_command(run) is Command.ROLLBACK
+        undone = was_failed and requests.first_command(run) is not Command.ROLLBACK
         s.sparing.end_transaction(run.outcome == OK and not undone)
     if s.transaction is not None:
         requests.rest(s, now)
@@ -244,7 +245,7 @@ def _finish(s: State, run: Run, now: float) -> None:
 
 def _follow(s: State, run: Run) -> None:
     statement = run.statement
-    if sets_timeout(statement) and run.executes and run.outcome == OK:
+    if (s.sparing.changed or sets_timeout(statement)) and run.executes and run.outcome == OK:
         s.sparing.follow(statement)
     if (statement.prepares or statement.deallocates) and run.executes:
         apply_sql(s.statements, statement, run.text, run.outcome == OK)

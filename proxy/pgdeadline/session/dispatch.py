@@ -8,7 +8,7 @@ chosen, the budget is worked out when its turn comes, and a cancel cannot reach 
 from math import inf
 from typing import Final
 
-from pgdeadline.policy.budget import Budget, Transaction, budget_for
+from pgdeadline.policy.budget import Budget, Transaction, budget_for, inherited_budget
 from pgdeadline.policy.rule import Mode
 from pgdeadline.session import inject, requests, retire, rolled_back, wording
 from pgdeadline.session.limits import NONE
@@ -63,7 +63,8 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     transaction = s.transaction
     if statement is NOTHING:
         run.budget = _commit_budget(s, run, now)
-        run.passive = s.rule.mode is not Mode.ENFORCE and run.budget is None
+        passive = runs[-1].passive if runs else s.rule.mode is not Mode.ENFORCE
+        run.passive = passive and run.budget is None
     elif statement.tags is None and transaction is None and s.rule.plain:
         run.route = s.route
         run.series = s.series or _first_series(s)
@@ -131,6 +132,12 @@ def _runs_alone(s: State, run: Run) -> bool:
     statement = last.statement
     if last.purpose is not Purpose.CLIENT or last.error is not None:
         return True
+    # Waiting would take a Flush of ours. Whatever is enforced waits for these all the same.
+    if last.passive and s.unflushed and not statement.copy_in:
+        return len(s.runs) >= MAX_IN_FLIGHT
+    # If it fails short of its COMMIT or ROLLBACK, the transaction and its limits go on.
+    if statement.ends_transaction and last.transaction is not None and last.transaction.enforced():
+        return True
     # After these we could read the next statement wrongly, or mistake what a name stands for.
     if last.executes and (
         statement.copy_in
@@ -152,8 +159,10 @@ def _runs_alone(s: State, run: Run) -> bool:
 def _may_follow(s: State, run: Run, careful: bool) -> bool:
     last = s.runs[-1]
     before = last.budget
-    if last.passive and not run.passive and run.statement is not NOTHING:
-        return False  # a cancel for this one must not reach what is only observed
+    if last.passive != run.passive and run.statement is not NOTHING:
+        return False  # a cancel for the one that is enforced must not reach the other
+    if run.passive and s.unflushed and before is None and not careful:
+        return True
     if s.ready_owed:
         prepared = run.prepared
         if prepared is not None and prepared.pending and run.parses is None:
@@ -186,24 +195,27 @@ def _apply_rules(s: State, run: Run, now: float) -> Transaction:
     statement = run.statement
     turn = run.started = _turn(s, run, now)
     transaction = s.transaction
-    if transaction is None or (statement.ends_transaction and first_command(run) in _ENDS):
+    begins_anew = first_command(run) in _ENDS and statement.kind is not Kind.CLEANUP
+    if transaction is None or begins_anew:
         transaction = Transaction(turn)
     if statement.tags is not None:
-        transaction = transaction.tagged(statement.tags, turn, s.context.epoch)
+        transaction = requests.with_tags(s, transaction, statement.tags, turn)
     run.route = route = transaction.route or s.route
     rule = s.policies.rule(s.tenant, route, transaction.tenant)
     run.series = s.context.tally.series(rule.tenant, route, rule.named_route)
     run.passive = rule.mode is not Mode.ENFORCE
     if rule.mode is not Mode.OFF:
         transaction.limit(rule)
-        spared = s.sparing.spared or statement.disables_timeout is True
-        budget = budget_for(statement, transaction, rule, spared)
+        budget = budget_for(statement, transaction, rule, s.sparing.spares(statement))
         if run.passive:
             run.watched = budget
         else:
             run.budget = budget
             if rule.tag_application_name:
                 run.name = inject.application_name(s, transaction)
+    if run.passive and transaction.enforced():
+        run.budget = inherited_budget(statement, transaction)
+        run.passive = run.budget is None
     return transaction
 
 
@@ -280,6 +292,7 @@ def _steer(s: State, statement: Statement, now: float) -> None:
     after = statement.in_block_after
     if statement.ends_transaction or after is None:
         s.failed = False
+        s.tagged_name = b""
         s.limits.forget()
     if statement.ends_transaction:
         s.transaction = requests.next_transaction(s, statement, now) if after else None

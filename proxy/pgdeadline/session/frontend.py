@@ -234,7 +234,7 @@ def _read_text(s: State, run: Run, now: float) -> bool:
         if len(run.text) > _LEX_AT_ONCE:
             s.reader = StatementReader(run.text, s.dialect)
             s.wake(now)
-            return wait(s)
+            return requests.hold(s)
         s.read_ahead = read_statement(run.text, s.dialect)
     run.statement = s.read_ahead
     return True
@@ -244,7 +244,7 @@ def _read_on(s: State, reader: StatementReader, now: float) -> bool:
     s.read_ahead = reader.step()
     if s.read_ahead is None:
         s.wake(now)
-        return wait(s)
+        return requests.hold(s)
     s.reader = None
     return True
 

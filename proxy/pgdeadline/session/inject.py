@@ -33,6 +33,7 @@ _MAX_SEARCH: Final = 1 << 16
 _COMMENTS: Final = rb"(?:[\s;]|/\*[ -)+-.0-~]*+\*/)*+"  # ASCII only, so positions stay the same
 _TRANSACTION_COMMAND: Final = re.compile(_COMMENTS + rb"([\w\s,]++)" + _COMMENTS)
 _UNSAFE_IN_NAME: Final = re.compile(r"[^A-Za-z0-9 _.:/#{}<>@=+-]")
+_MAX_NAMES: Final = 1000  # a transaction that has had so many keeps its last
 _UNDOES_OURS: Final = (Command.ROLLBACK, Command.ROLLBACK_TO)
 
 
@@ -79,6 +80,7 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
         if naming and known.may_call:
             commands += (b"SELECT pg_catalog.set_config('application_name','%b',true)" % run.name,)
             s.tagged_name = run.name
+            s.tagged_names.add(run.name)
     if budget is not None and not run.limits[1] and Command.OTHER in run.statement.commands:
         s.context.tally.lock_budgets_skipped += 1
     if not plain:
@@ -166,7 +168,7 @@ def _carry(s: State, run: Run, commands: Commands, message: bytes) -> None:
 
 def application_name(s: State, transaction: Transaction) -> bytes:
     """The route and request id in a safe alphabet, or nothing if the server has them already."""
-    if not (transaction.route or transaction.request_id):
+    if not (transaction.route or transaction.request_id) or len(s.tagged_names) >= _MAX_NAMES:
         return b""
     request = (transaction.request_id or "")[:40]
     route = (transaction.route or s.route)[: 62 - len(request)]

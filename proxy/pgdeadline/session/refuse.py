@@ -22,6 +22,7 @@ def refuse(s: State, run: Run, error: bytes, outcome: int, now: float) -> bool:
     run.started = run.started or now
     outcomes.count(s, run, now)
     s.turn = s.refusal = None
+    s.note_activity(now)
     # A Query or an unnamed Parse destroys the unnamed statement even when it fails.
     destroys_unnamed = run.parses == b"" or (run.simple and not run.function_call)
     if s.rolled_back is not None or not (s.unit_open or (s.in_block and not s.failed)):

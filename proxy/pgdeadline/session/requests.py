@@ -10,7 +10,7 @@ from pgdeadline.session.limits import Commands
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import OK
-from pgdeadline.sql.statement import Command, Statement
+from pgdeadline.sql.statement import Command, Statement, Tags
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, frame
 
@@ -96,9 +96,7 @@ def pop(s: State, now: float) -> Run:
 def note_status(s: State, run: Run, status: int, now: float) -> None:
     """Corrects our prediction by the ReadyForQuery that ended `run`."""
     s.status = status
-    s.idle_since = now
-    if s.retire_at <= now:
-        s.wake(now)
+    s.note_activity(now)
     s.stopped = None
     # A Sync of ours that trails the run changes nothing, and knows nothing of its transaction.
     trailing = len(s.runs) == 1 and s.runs[0].purpose is Purpose.ABSORB
@@ -109,7 +107,9 @@ def note_status(s: State, run: Run, status: int, now: float) -> None:
         return
     if status == IDLE:
         s.transaction = None
-        s.tagged_name = b""
+        if s.tagged_names:
+            s.tagged_name = b""
+            s.tagged_names.clear()
         if s.portals:
             s.portals.clear()
     elif (
@@ -122,13 +122,21 @@ def note_status(s: State, run: Run, status: int, now: float) -> None:
         s.limits.forget()
 
 
+def with_tags(s: State, transaction: Transaction, tags: Tags, now: float) -> Transaction:
+    """A tenant that the login may not name is ignored, so it displaces no earlier one."""
+    new = transaction.tagged(tags, now, s.context.epoch)
+    if s.policies.tagged(s.tenant, tags.tenant) is None:
+        new.tenant = transaction.tenant
+    return new
+
+
 def next_transaction(s: State, statement: Statement, now: float) -> Transaction | None:
     """The one that a statement begins as it ends another. None if nothing limits it."""
     if statement.tags is None and s.rule.plain:
         return None
     transaction = Transaction(now)
     if statement.tags is not None:
-        transaction = transaction.tagged(statement.tags, now, s.context.epoch)
+        transaction = with_tags(s, transaction, statement.tags, now)
     rule = s.policies.rule(s.tenant, transaction.route or s.route, transaction.tenant)
     if rule.mode is not Mode.OFF:
         transaction.limit(rule)
@@ -154,6 +162,11 @@ def flush(s: State) -> None:
 def wait(s: State) -> bool:
     """Holds the client's next message until the server has caught up. Always False: not sent."""
     flush(s)
+    return hold(s)
+
+
+def hold(s: State) -> bool:
+    """The same, for something that comes without a Flush."""
     s.held = s.attention = True
     return False
 

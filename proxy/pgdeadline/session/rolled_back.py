@@ -177,6 +177,7 @@ def _execute(s: State, state: RolledBack, run: Run, now: float) -> bool:
             s.rolled_back = None
         return True
     outcomes.count(s, run, now)
+    s.note_activity(now)
     s.close_unnamed |= run.simple
     if s.rolled_back is None and run.statement.in_block_after:
         chain = requests.own_run(Purpose.CHAIN)

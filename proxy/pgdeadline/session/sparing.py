@@ -3,8 +3,9 @@
 import re
 from typing import Final
 
-from pgdeadline.sql.statement import Statement
+from pgdeadline.sql.statement import Command, Statement
 
+_ROLLBACK: Final = (Command.ROLLBACK,)
 _ZERO: Final = re.compile(rb"\s*[+-]?0+(\.0*)?\s*(us|ms|s|min|h|d)?\s*")
 _OPTION: Final = re.compile(rb"(?:^|\s)(?:-c\s*|--)statement[_-]timeout=((?:\\.|\S)*)", re.I)
 
@@ -22,8 +23,11 @@ class Sparing:
         self.changed = False  # in this transaction
 
     def follow(self, statement: Statement) -> None:
-        """A statement that sets it has succeeded."""
-        self.changed = True
+        """A statement has succeeded."""
+        commands = statement.commands
+        if commands[:1] == _ROLLBACK:
+            self.end_transaction(False)
+        self.changed |= sets_timeout(statement)
         if statement.disables_timeout is not None:
             self._session = statement.disables_timeout or (
                 statement.resets_timeout and self._at_start
@@ -31,6 +35,12 @@ class Sparing:
             self.spared = self._session
         if statement.disables_timeout_locally is not None:
             self.spared = statement.disables_timeout_locally
+        if commands[-1:] == _ROLLBACK and not statement.commits:
+            self.end_transaction(False)
+
+    def spares(self, statement: Statement) -> bool:
+        """A Query may set it for its own later commands."""
+        return self.spared or bool(statement.disables_timeout or statement.disables_timeout_locally)
 
     def end_transaction(self, committed: bool) -> None:
         self.spared = self._session = self._committed = (

@@ -100,6 +100,7 @@ class State:
         self.parameters = login.parameters
         self.sparing = Sparing(login.startup.parameters)
         self.tagged_name = b""  # what we have put into application_name for this transaction
+        self.tagged_names: set[bytes] = set()  # and before that, which ROLLBACK TO can bring back
         self.name_hidden = False  # the server has reported that, and will report its end
         self.read_parameters()
 
@@ -168,6 +169,11 @@ class State:
 
     def between_transactions(self) -> bool:
         return not (self.runs or self.in_block or self.unit_open or self.rolled_back is not None)
+
+    def note_activity(self, now: float) -> None:
+        self.idle_since = now
+        if self.retire_at <= now:
+            self.wake(now)
 
     def adopt_policies(self, now: float) -> None:
         """Takes up a reload. Only between transactions."""
