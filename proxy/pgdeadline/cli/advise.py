@@ -40,8 +40,17 @@ def advice(snapshot: Snapshot, tenant: str, percentile: float) -> str:
         f"and at least {_duration(MIN_BUDGET)}.",
         "# Merge them into the tenant's file, which keeps its own mode and [match].",
     ]
-    for counts in sorted(routes, key=lambda counts: counts["route"]):
-        lines += ["", *_table(counts, percentile)]
+    tables = {counts["route"]: _table(counts, percentile) for counts in routes}
+    unadvised = [
+        counts
+        for counts in routes
+        if sum(counts["data"]["counts"]) and tables[counts["route"]][0].startswith("#")
+    ]
+    if unadvised and tables.get("", ["#"])[0] == "[budget]":
+        tables[""] = [line if line.startswith("#") else f"# {line}" for line in tables[""]]
+        tables[""].append("# Left out: it would also stop the routes below that have no budget.")
+    for route in sorted(tables):
+        lines += ["", *tables[route]]
     return "\n".join(lines) + "\n"
 
 

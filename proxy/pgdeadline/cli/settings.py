@@ -50,7 +50,7 @@ SETTINGS: Final = (
     Setting("listen", "ADDRESS", values.listen_address, "127.0.0.1:6433",
             "HOST:PORT or a Unix socket folder for clients", takes_folder=True),
     Setting("metrics", "ADDRESS", values.metrics_address, "127.0.0.1:9433",
-            "HOST:PORT for /metrics, /healthz and /readyz, or off"),
+            "HOST:PORT for /metrics, /status, /healthz and /readyz, or off"),
     Setting("policies", "FOLDER", values.folder_path, None,
             "a folder of tenant files, reloaded when they change", takes_folder=True),
     Setting("connect_timeout", "DURATION", values.limit, "5s",

@@ -158,7 +158,7 @@ def _heading(metrics: Address, before: Snapshot, now: Snapshot, seconds: float) 
     rate = _rate((_statements(now) - _statements(before)) / seconds)
     counters = now["counters"]
     lines = [
-        (f"pgdeadline at {metrics}   {connections:,} connections   {rate} statements/s", "bold"),
+        (f"pgdeadline at {metrics}   connections: {connections:,}   {rate} statements/s", "bold"),
         (
             f"Since start: {counters['cancels_sent']:,} cancels sent, "
             f"{counters['transactions_rolled_back']:,} transactions rolled back, "
