@@ -71,6 +71,12 @@ def folder_path(text: str, folder: Path) -> str:
     return str((folder / os.path.expanduser(text)).absolute())
 
 
+def file_path(text: str, folder: Path) -> str:
+    if not text or "\0" in text:
+        raise ValueError("names no file: give the path of a PEM file")
+    return folder_path(text, folder)
+
+
 def metrics_address(text: str) -> Address | None:
     return None if text.lower() == "off" else _host_port(text, '127.0.0.1:9433, or "off"')
 

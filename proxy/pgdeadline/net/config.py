@@ -27,6 +27,7 @@ class Upstream:
     sslcert: str | None = None
     sslkey: str | None = None
     sslcrl: str | None = None
+    channel_binding: str = "prefer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,4 +41,8 @@ class Config:
     cancel_grace: float = 0.05
     give_up_after: float = 1.0
     goodbye_grace: float = 0.25
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_required: bool = False
+    auth: str = "passthrough"  # or "password"
     allow_passwordless: bool = False
