@@ -15,7 +15,7 @@ from pgdeadline.session.limits import NONE
 from pgdeadline.session.prepared import MAX_NAMES, with_prepared_tags
 from pgdeadline.session.refuse import refuse
 from pgdeadline.session.requests import first_command, wait
-from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
+from pgdeadline.session.run import NOTHING, Carrier, Copy, Purpose, Run
 from pgdeadline.session.sparing import sets_timeout
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED, OK, Series
@@ -133,7 +133,7 @@ def _runs_alone(s: State, run: Run) -> bool:
     if last.purpose is not Purpose.CLIENT or last.error is not None:
         return True
     # Waiting would take a Flush of ours. Whatever is enforced waits for these all the same.
-    if last.passive and s.unflushed and not statement.copy_in:
+    if last.passive and s.unflushed and (last.copy is Copy.DONE or not statement.copy_in):
         return len(s.runs) >= MAX_IN_FLIGHT
     # If it fails short of its COMMIT or ROLLBACK, the transaction and its limits go on.
     if statement.ends_transaction and last.transaction is not None and last.transaction.enforced():

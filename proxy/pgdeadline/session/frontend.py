@@ -271,7 +271,8 @@ def _copy(s: State, buffer: bytes, start: int, stop: int, end: int) -> int:
     if last is None or s.skipping or last.purpose is not Purpose.CLIENT:
         return _discard(s, buffer, start, stop)  # the rest of a COPY that has failed
     if last.statement.copy_in and last.copy is not Copy.IN:
-        wait(s)  # for CopyInResponse, so that we know which Syncs the server ignores
+        # For CopyInResponse, which needs no Flush, so that we know which Syncs the server ignores.
+        (requests.hold if last.executes and last.passive and last.copy is Copy.NONE else wait)(s)
         return _STOP
     if buffer[start] in (COPY_DONE, COPY_FAIL):
         if last.copy is Copy.IN:
