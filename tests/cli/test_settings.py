@@ -193,4 +193,4 @@ def test_the_manual_lists_every_setting_with_its_default():
 
 def test_version(capsys):
     assert main(["--version"]) == 0
-    assert capsys.readouterr().out == f"pgdeadline {version('pgdeadline')}\n"
+    assert capsys.readouterr().out == f"pgdeadline {version('pgdeadline')} (plain Python)\n"

@@ -45,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.version:
             from importlib.metadata import version
 
-            print(f"pgdeadline {version('pgdeadline')}")
+            from pgdeadline.wire import framing
+
+            build = "plain Python" if framing.__file__.endswith(".py") else "compiled"
+            print(f"pgdeadline {version('pgdeadline')} ({build})")
             return 0
         if arguments.command is None:
             parser.print_help(sys.stderr)
