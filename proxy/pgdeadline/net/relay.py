@@ -235,7 +235,7 @@ class Relay:
         log.exception("internal error; closing this connection only")
         session = self.session
         told = session.end is not None and not session.to_client
-        cancel = bool(session.runs) and not session.runs[0].is_commit()
+        cancel = bool(session.runs) and not (session.runs[0].is_commit() or session.runs[0].passive)
         session.end = End.RESET_AND_CANCEL if cancel else End.RESET
         if not (told or session.reply_left or self._client.is_closing()):
             self._client.write(

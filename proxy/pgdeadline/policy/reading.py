@@ -54,7 +54,7 @@ def _document(data: bytes, file: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         text = "not UTF-8: save it with that encoding"
     except (ValueError, RecursionError) as error:
-        text = f'not valid TOML: {error}: write each key once, as key = "value"'
+        text = f'not valid TOML: {error}: write each key and [table] once, as key = "value"'
         # Escaped, so that a curly quote or a no-break space shows.
         if place := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
             line = data.decode("utf-8-sig").split("\n")[int(place[1]) - 1]

@@ -41,7 +41,8 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     runs = s.runs
     if s.cancel_in_flight or (runs and _runs_alone(s, run)):
         return wait(s)
-    if (s.retire_at <= now or s.policies is not s.context.policies) and s.between_transactions():
+    changes = s.retire_at <= now or s.policies is not s.context.policies
+    if changes and s.between_transactions() and s.turn is None:
         if s.retire_at <= now:
             retire.retire(s)
             return False

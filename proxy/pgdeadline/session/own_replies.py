@@ -53,7 +53,9 @@ def _answered(s: State, run: Run, now: float) -> bytes:
         if s.status != IDLE or purpose is Purpose.CHAIN:
             watchdog.server_lost(s, now)
             return wording.unknown_outcome("the transaction could not be rolled back")
-    elif purpose is Purpose.ROLL_BACK and s.rolled_back is not None and len(run.rows) == 3:
+    elif purpose is Purpose.ROLL_BACK and s.rolled_back is not None:
+        if len(run.rows) != 3:
+            raise framing.ProtocolError("SHOW returned no row")
         rolled_back.note_characteristics(s.rolled_back, _values(run))
     if s.turn is None:
         requests.rest(s, now)

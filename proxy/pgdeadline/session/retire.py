@@ -1,4 +1,4 @@
-"""Ends a session that is too old or has been idle too long, but never within a transaction."""
+"""Ends a session for its age, for idleness or for a restart, but never within a transaction."""
 
 from math import inf
 
@@ -13,6 +13,8 @@ def tick(s: State, now: float) -> None:
     s.retire_at = inf
     if s.tenant.mode is Mode.ENFORCE:
         s.retire_at, idle_limit = s.logged_in + limits.max_lifetime, limits.idle_session
+    if s.proxy_stops:
+        s.retire_at = now
     idle = s.between_transactions() and not (s.skipping or s.inbox.size or s.passing_left)
     if idle and s.retire_at <= now:
         retire(s)
@@ -25,7 +27,8 @@ def tick(s: State, now: float) -> None:
 
 
 def retire(s: State) -> None:
-    _end(s, "it reached the policy's max_lifetime")
+    why = "it reached the policy's max_lifetime"
+    _end(s, "pgdeadline is shutting down" if s.proxy_stops else why)
 
 
 def _end(s: State, why: str) -> None:

@@ -45,7 +45,8 @@ class Session(State):
         if self.end is None:
             watchdog.tick(self, now)
         if self.end is None and not self.client_gone:
-            if self.policies is not self.context.policies and self.between_transactions():
+            reloaded = self.policies is not self.context.policies
+            if reloaded and self.between_transactions() and self.turn is None:
                 self.adopt_policies(now)
             retire.tick(self, now)
 
@@ -73,6 +74,11 @@ class Session(State):
 
     def client_cancelled(self, now: float) -> None:
         watchdog.client_cancelled(self)
+
+    def drain(self, now: float) -> None:
+        """The proxy is exiting. The session ends as soon as it is between transactions."""
+        self.proxy_stops = True
+        self.tick(now)
 
     def shut_down(self, now: float) -> None:
         """The proxy is exiting, and cannot wait."""

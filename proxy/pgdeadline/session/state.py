@@ -28,6 +28,7 @@ class Context:
     give_up_after: float = 1.0
     goodbye_grace: float = 0.25
     epoch: float = 0.0  # Unix time minus `now`, which the caller keeps fresh
+    pooled: bool = False  # one made-up key in a thousand looks real, so we remember the others
     tally: Tally = field(default_factory=Tally)
     policies: Policies = field(default_factory=Policies)  # replaced by a reload
 
@@ -92,10 +93,11 @@ class State:
         self.tenant = self.policies.for_login(self.user, self.database)
         self.logged_in = self.idle_since = now
         self.retire_at = inf  # from then on it ends between transactions
+        self.proxy_stops = False
         self.key = login.key
         self.pid = int.from_bytes(login.key[:4])
         # Poolers make up their keys. A wrong guess costs a little speed or tidiness, no more.
-        self.pooled = self.pid > MAX_PID
+        self.pooled = context.pooled = context.pooled or self.pid > MAX_PID
         self.replication = login.startup.replication
         self.parameters = login.parameters
         self.sparing = Sparing(login.startup.parameters)
