@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from psycopg.conninfo import conninfo_to_dict
 
 from pgdeadline.cli.url import DatabaseUrl
-from pgdeadline.net.config import Address, Upstream
+from pgdeadline.net.config import Address, Config, Upstream
 
 TCP = Address("127.0.0.1", 6433)
 UNIX = Address("/run/my proxy", 6433)
@@ -176,8 +176,7 @@ def test_masking():
         ("postgres://a:1,b:2/db", "several hosts"),
         ("postgres:///db?host=a&host=b", "several hosts"),
         ("postgres://h?sslmode=required", "verify-full"),
-        ("postgres://h?channel_binding=require", "remove it from the URL"),
-        ("postgres://h?channel_binding=require", 'auth = "password"'),
+        ("postgres://h?channel_binding=required", "disable, prefer, require"),
         ("postgres://h?gssencmode=require", "sslmode"),
         ("postgres://h?sslidentity=a.p12", "sslkey"),
         ("postgres://h?hostaddr=192.0.2.1", "only one"),
@@ -200,3 +199,25 @@ def test_no_password_shows_however_it_is_typed(password):
     except ValueError as error:
         shown = str(error)
     assert "SECRET" not in shown
+
+
+@pytest.mark.parametrize(
+    ("url", "auth", "query"),
+    [
+        ("postgres://h?sslmode=disable", "passthrough", "sslmode=require"),
+        ("postgres://h", "passthrough", "sslmode=require&channel_binding=disable"),
+        ("postgres://h?sslmode=verify-ca&sslrootcert=ca&a=b", "password", "a=b&sslmode=require"),
+        ("postgres://h?channel_binding=require", "password", "sslmode=require"),
+        ("postgres://h?sslmode=no-verify", "password", "sslmode=no-verify"),
+        ("postgresql+asyncpg://h?ssl=require", "passthrough", "ssl=require"),
+    ],
+)
+def test_the_url_for_a_tls_listener(url, auth, query):
+    config = Config(upstream(url), TCP, tls_cert="tls.crt", auth=auth)
+    assert str(DatabaseUrl.parse(url).through(TCP, {}, config)).partition("?")[2] == query
+
+
+def test_an_apps_own_demand_for_channel_binding_stays_on_a_tls_listener():
+    config = Config(upstream("postgres://h"), TCP, tls_cert="tls.crt")
+    url = DatabaseUrl.parse("postgres://h?channel_binding=require").through(TCP, {}, config)
+    assert url.parameters == ("sslmode=require", "channel_binding=require")

@@ -16,7 +16,7 @@ import uvloop
 from pgdeadline.cli.errors import CommandError
 from pgdeadline.cli.serve import raise_file_limit, running
 from pgdeadline.cli.settings import Settings
-from pgdeadline.cli.url import DatabaseUrl
+from pgdeadline.cli.url import DatabaseUrl, app_environment
 from pgdeadline.net.config import Address, Config
 
 _KEYBOARD: Final = {signal.SIGINT, signal.SIGQUIT}
@@ -54,8 +54,7 @@ async def _run(
     config: Config, url: DatabaseUrl, command: Sequence[str], mask: Iterable[int]
 ) -> int:
     async with running(config, logging.DEBUG) as address:
-        environ = {**os.environ, "DATABASE_URL": str(url.through(address, os.environ))}
-        environ.pop("PGHOSTADDR", None)  # it would take libpq past the proxy
+        environ = app_environment(url, address, os.environ, config)
         child = _spawn(command, environ, mask)
         raise_file_limit()  # only now, so that the command keeps the limit it was given
         return await asyncio.to_thread(_supervise, child)

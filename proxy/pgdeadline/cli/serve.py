@@ -33,7 +33,7 @@ async def _serve(settings: Settings) -> None:
     hangup = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
     async with running(settings.config, logging.INFO, hangup) as address:
-        url = settings.url.through(address, os.environ).masked()
+        url = settings.url.through(address, os.environ, settings.config).masked()
         print(f"DATABASE_URL={printable(str(url))}", flush=True)
         await stop.wait()
         log.info("stopping")

@@ -18,6 +18,7 @@ from pgdeadline.cli import values
 from pgdeadline.cli.errors import CommandError, closest
 from pgdeadline.cli.url import DatabaseUrl
 from pgdeadline.net.config import Address, Config
+from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
 from pgdeadline.observe import logs
 
@@ -138,6 +139,7 @@ def load_settings(
         Connector(found["upstream"])  # proves that the TLS files can be used
     except ValueError as error:
         raise CommandError(f"{given['upstream'].source}: {error}") from None
+    _check_tls(found, given["upstream"].source)
     return Settings(
         Config(**{field.name: found[field.name] for field in dataclasses.fields(Config)}),
         url,
@@ -145,6 +147,30 @@ def load_settings(
         found["log_level"],
         frozenset(given),
     )
+
+
+def _check_tls(found: Mapping[str, Any], upstream_source: str) -> None:
+    if found["upstream"].channel_binding == "require":
+        if found["auth"] != "password":
+            raise CommandError(
+                f"{upstream_source}: channel_binding=require cannot pass through a proxy: "
+                'remove it from the URL, or set auth = "password" with tls_cert and tls_key'
+            )
+        if found["listen"].socket_path:
+            raise CommandError(
+                f"{upstream_source}: channel_binding=require needs clients on TLS, which a Unix "
+                "socket never has: listen on HOST:PORT, or remove it from the URL"
+            )
+    if found["tls_cert"] is not None:
+        try:
+            Certificate.load(found["tls_cert"], found["tls_key"])
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+    elif found["auth"] == "password":
+        raise CommandError('auth = "password" asks only clients on TLS: set tls_cert and tls_key')
+    elif found["tls_key"] or found["tls_required"]:
+        name = "tls_key" if found["tls_key"] else "tls_required"
+        raise CommandError(f"{name} needs a certificate: set tls_cert")
 
 
 def _read(setting: Setting, given: _Given | None) -> object:

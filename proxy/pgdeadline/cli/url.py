@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Final, Self
 from urllib.parse import quote, unquote
 
-from pgdeadline.net.config import Address, Upstream
-from pgdeadline.net.upstream import SSLMODES, with_default_files
+from pgdeadline.net.config import Address, Config, Upstream
+from pgdeadline.net.upstream import SSLMODES, may_use_tls, with_default_files
 
 _URL: Final = re.compile(
     r"(?P<scheme>[\w+:.-]+)://(?P<login>[^/?:]*(?::[^/]*)?@)?"
@@ -101,6 +101,9 @@ class DatabaseUrl:
         sslmode = _SSLMODE_ALIASES.get(sslmode, sslmode)
         if sslmode not in SSLMODES:
             raise ValueError(f"unknown sslmode: use one of {', '.join(SSLMODES)}")
+        channel_binding = options.get("channel_binding", "prefer").lower()
+        if channel_binding not in ("disable", "prefer", "require"):
+            raise ValueError("unknown channel_binding: use one of disable, prefer, require")
 
         def file(key: str) -> str | None:
             return str(folder / os.path.expanduser(options[key])) if key in options else None
@@ -113,19 +116,25 @@ class DatabaseUrl:
                 sslcert=file("sslcert"),
                 sslkey=file("sslkey"),
                 sslcrl=file("sslcrl"),
+                channel_binding=channel_binding,
             )
         )
 
-    def through(self, listen: Address, environ: Mapping[str, str]) -> Self:
-        """This URL for an app that connects to a plain listener."""
+    def through(
+        self, listen: Address, environ: Mapping[str, str], config: Config | None = None
+    ) -> Self:
+        """This URL for an app that connects to the proxy, which is plain without a `config`."""
         keys = [_key(parameter) for parameter in self.parameters]
+        tls = config is not None and _offers_tls(config)
         parameters = []
         for key, parameter in zip(keys, self.parameters, strict=True):
-            if key == "sslmode":
+            if key == "sslmode" and not tls:
                 parameters.append("sslmode=disable")
             elif not key.startswith("ssl") and key not in _REPLACED:
                 parameters.append(parameter)
-        if "sslmode" not in keys and environ.get("PGSSLMODE"):
+        if config is not None and tls:
+            parameters += self._tls_parameters(config, environ)
+        elif "sslmode" not in keys and environ.get("PGSSLMODE"):
             parameters.append("sslmode=disable")
 
         if not listen.socket_path:
@@ -138,6 +147,21 @@ class DatabaseUrl:
         if "host" in keys or not unquote(self.server).startswith("/"):
             parameters += [f"host={quote(listen.host)}", f"port={listen.port}"]
         return replace(self, server=server, path=self.path or "/", parameters=tuple(parameters))
+
+    def _tls_parameters(self, config: Config, environ: Mapping[str, str]) -> list[str]:
+        """The proxy cannot know by what name or authority an app would verify it."""
+        if self.scheme.lower().endswith("+asyncpg"):
+            return ["ssl=require"]  # SQLAlchemy hands it the keys as arguments
+        # node-postgres verifies under `require`, so an app that opted out must stay so.
+        mode = "no-verify" if self._options().get("sslmode") == "no-verify" else "require"
+        demanded = self._options().get("channel_binding", "").lower() == "require"
+        if demanded and config.upstream.channel_binding != "require":
+            # The app's own demand, which the proxy is not meeting in its place.
+            return [f"sslmode={mode}", "channel_binding=require"]
+        binding = environ.get("PGCHANNELBINDING", "prefer")
+        if binding == "require" or (binding != "disable" and _binding_would_fail(config)):
+            return [f"sslmode={mode}", "channel_binding=disable"]
+        return [f"sslmode={mode}"]
 
     def _options(self) -> dict[str, str]:
         pairs = [(_key(each), unquote(each.partition("=")[2])) for each in self.parameters]
@@ -155,6 +179,29 @@ class DatabaseUrl:
         return options | query
 
 
+def app_environment(
+    url: DatabaseUrl, listen: Address, environ: Mapping[str, str], config: Config
+) -> dict[str, str]:
+    """The environment of a command that is to connect through the proxy."""
+    changed = dict(environ)
+    changed.pop("PGHOSTADDR", None)  # it would take libpq past the proxy
+    if _offers_tls(config):
+        changed.pop("PGSSLROOTCERT", None)  # the authority of Postgres, not of the proxy
+        changed.pop("PGCHANNELBINDING", None)
+        if _binding_would_fail(config):
+            # Not in the URL, where asyncpg would take it for a setting of the server.
+            changed["PGCHANNELBINDING"] = "disable"
+    return changed | {"DATABASE_URL": str(url.through(listen, changed, config))}
+
+
+def _offers_tls(config: Config) -> bool:
+    return config.tls_cert is not None and not config.listen.socket_path
+
+
+def _binding_would_fail(config: Config) -> bool:
+    return config.auth == "passthrough" and may_use_tls(config.upstream)
+
+
 def _key(parameter: str) -> str:
     return unquote(parameter.partition("=")[0]).lower()
 
@@ -168,11 +215,6 @@ def _split_server(server: str) -> dict[str, str]:
 
 
 def _refuse_unsupported(options: Mapping[str, str]) -> None:
-    if options.get("channel_binding", "").lower() == "require":
-        raise ValueError(
-            "channel_binding=require cannot pass through a proxy: remove it from the URL; "
-            'to keep it takes auth = "password", which this version does not offer'
-        )
     if options.get("gssencmode") == "require":
         raise ValueError("gssencmode=require is not supported: use sslmode instead")
     if "sslidentity" in options:

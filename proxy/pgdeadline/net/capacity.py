@@ -32,7 +32,7 @@ class Capacity:
             oldest = next(iter(self._silent))
             del self._silent[oldest]
             oldest.write([self._refusal().reply])
-            oldest.transport.close()
+            oldest.close()
 
     def admit_login(self, client: Leg) -> None:
         if client not in self._silent or self._sessions() + len(self._logins) >= self.max_sessions:

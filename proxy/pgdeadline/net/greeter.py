@@ -6,15 +6,21 @@ import logging
 import os
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from pgdeadline.net.config import Config
+from pgdeadline.net.tls import ALPN, HANDSHAKE_RECORD, Certificate
 from pgdeadline.net.upstream import Connector, Route, UpstreamError
+from pgdeadline.observe.incidents import warn
 from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup, take_first_packet
+from pgdeadline.session.password import PasswordLogin
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import Inbox, ProtocolError
 
 _PEER_CREDENTIALS: Final = struct.Struct("3i")
+# Not the loop's own pool, where a crowd of logins would hold up the name lookups of cancels.
+_DERIVING: Final = ThreadPoolExecutor(2, "scram")
 
 log = logging.getLogger("pgdeadline")
 
@@ -37,6 +43,7 @@ class Leg(asyncio.Protocol):
         self.closed = False
         self.stirred = stirred
         self._paused = False
+        self._under_tls: asyncio.Transport | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
@@ -61,6 +68,18 @@ class Leg(asyncio.Protocol):
             self.transport.write(b"".join(parts))
         parts.clear()
 
+    async def start_tls(self, certificate: Certificate) -> None:
+        """Whatever is in the inbox goes to the handshake."""
+        plain, self._paused = self.transport, False
+        self.transport = await certificate.accept(plain, self, self.inbox.take_all())
+        self._under_tls = plain
+
+    def close(self) -> None:
+        """Does not wait for a TLS client's goodbye, which would let it keep a descriptor."""
+        self.transport.close()
+        if self._under_tls is not None:
+            self._under_tls.close()
+
     def resume(self) -> None:
         if self._paused and not self.transport.is_closing():
             self._paused = False
@@ -77,16 +96,31 @@ class Leg(asyncio.Protocol):
 class Greeter:
     """Raises Refused, ProtocolError, or ConnectionError if the client has left."""
 
-    def __init__(self, client: Leg, config: Config, connector: Connector) -> None:
+    def __init__(
+        self, client: Leg, config: Config, connector: Connector, certificate: Certificate | None
+    ) -> None:
         self.client = client
         self.server: Leg | None = None
         self._config = config
         self._connector = connector
+        # As in Postgres, a Unix socket has no TLS and needs none.
+        self._local = config.listen.socket_path is not None
+        self._certificate = None if self._local else certificate
+        self._tls = False
+
+    async def admit(self, login: Login, server: Leg) -> None:
+        """A hook: Postgres has accepted the login, and the client has not heard. May refuse."""
 
     async def first_packet(self) -> Startup | bytes:
         """The StartupMessage, or a CancelRequest."""
         client = self.client
-        declined = set()
+        while not client.inbox.size and not client.closed:
+            await client.stir()
+        if client.inbox.size and client.inbox.gather()[0] == HANDSHAKE_RECORD:
+            await self._start_tls()
+            if client.transport.get_extra_info("ssl_object").selected_alpn_protocol() != ALPN:
+                raise ProtocolError(f'direct TLS needs the ALPN protocol "{ALPN}"')
+        asked = set()
         while True:
             while (first := take_first_packet(client.inbox)) is None:
                 if client.closed:
@@ -96,10 +130,17 @@ class Greeter:
             if code == messages.CANCEL_REQUEST_CODE:
                 return packet
             if code in (messages.SSL_REQUEST_CODE, messages.GSSENC_REQUEST_CODE):
-                if code in declined:
+                if code in asked or self._tls:
                     raise ProtocolError("encryption was asked for twice")
-                declined.add(code)
-                client.write([b"N"])
+                asked.add(code)
+                if code == messages.GSSENC_REQUEST_CODE or self._certificate is None:
+                    client.write([b"N"])
+                elif client.inbox.size:
+                    # Anyone on the path could have put it there, to pass for the client's own.
+                    raise ProtocolError("received unencrypted data after SSL request")
+                else:
+                    client.write([b"S"])
+                    await self._start_tls()
             elif code >> 16 != 3:
                 raise Refused(
                     errors.FEATURE_NOT_SUPPORTED,
@@ -109,13 +150,29 @@ class Greeter:
             else:
                 return Startup.read(packet)
 
+    async def _start_tls(self) -> None:
+        if self._certificate is None:
+            raise ProtocolError("direct TLS needs a TCP listener with tls_cert and tls_key")
+        if self.client.closed or self.client.transport.is_closing():
+            raise ConnectionError
+        try:
+            await self.client.start_tls(self._certificate)
+        except ConnectionError as error:
+            warn("a client's TLS handshake failed", {"cause": str(error)})
+            raise
+        self._tls = True
+
     async def log_in(self, startup: Startup) -> tuple[Login, Route, Leg]:
         """A login that is refused is returned too, with the client already told."""
+        if not self._tls:
+            self._allow_plain()
         fallback = False
         while True:
             server, route = await self._connect(fallback)
-            login = Login(startup, False, self._may_skip_password(route))
+            login = self._new_login(startup, route, server)
             await self._converse(login, server)
+            if login.ready:
+                await self.admit(login, server)
             # As libpq does, where pg_hba.conf admits only the other of TLS and plain.
             fallback = (
                 login.refused == errors.INVALID_AUTHORIZATION
@@ -123,9 +180,31 @@ class Greeter:
                 and self._connector.can_fall_back(route)
             )
             if not fallback:
+                if login.problem:
+                    warn("refused a connection", {"cause": login.problem})
                 self.client.write(login.to_client)
                 return login, route, server
             server.transport.abort()
+
+    def _allow_plain(self) -> None:
+        if self._config.upstream.channel_binding == "require":
+            why = "its upstream has channel_binding=require"
+        elif self._config.tls_required and not self._local:
+            why = "tls_required is set"
+        else:
+            return
+        problem = f"pgdeadline refuses logins without TLS, since {why}"
+        raise Refused(errors.INVALID_AUTHORIZATION, problem, "Connect with sslmode=require.")
+
+    def _new_login(self, startup: Startup, route: Route, server: Leg) -> Login:
+        may_skip = self._may_skip_password(route)
+        if not self._tls or self._certificate is None:
+            return Login(startup, False, may_skip)
+        tls = server.transport.get_extra_info("ssl_object")
+        theirs = (tls and tls.getpeercert(binary_form=True)) or b""
+        if self._config.auth == "password":
+            return PasswordLogin(startup, may_skip, theirs, self._config.upstream.channel_binding)
+        return Login(startup, True, may_skip, theirs == self._certificate.der)
 
     async def _connect(self, fallback: bool) -> tuple[Leg, Route]:
         server = Leg(self.client.stirred)
@@ -149,6 +228,9 @@ class Greeter:
             if login.ready or login.refused is not None:
                 return
             client.write(login.to_client)
+            if login.deriving:
+                await asyncio.get_running_loop().run_in_executor(_DERIVING, login.derive)
+                continue
             if client.closed and not client.inbox.size:
                 raise ConnectionError
             if server.closed:

@@ -19,6 +19,7 @@ from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.reload import Reloader
+from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
 from pgdeadline.observe.incidents import warn
 from pgdeadline.policy.policies import Policies
@@ -43,6 +44,9 @@ class Proxy:
         self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
         self.tally = self._context.tally
         self._connector = Connector(config.upstream)
+        self._certificate: Certificate | None = None
+        if config.tls_cert is not None:
+            self._certificate = Certificate.load(config.tls_cert, config.tls_key)
         self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
         self._relays: set[Relay] = set()
         self._lingering: set[Relay] = set()
@@ -130,6 +134,17 @@ class Proxy:
             if time.monotonic() >= until or all(r.session.client_gone for r in self._relays):
                 return
 
+    def reload_certificates(self) -> None:
+        """For new connections. A pair that cannot be used keeps the old one."""
+        if self.config.tls_cert is None:
+            return
+        try:
+            self._certificate = Certificate.load(self.config.tls_cert, self.config.tls_key)
+        except ValueError as error:
+            log.error("kept the old certificate", extra={"fields": {"cause": str(error)}})
+        else:
+            log.info("reloaded the certificate")
+
     def sessions(self) -> list[Session]:
         return [relay.session for relay in self._relays]
 
@@ -158,7 +173,9 @@ class Proxy:
         return _Client(self)
 
     async def greet(self, client: Leg) -> None:
-        greeter = _CountingGreeter(client, self.config, self._connector, self._connections)
+        greeter = _CountingGreeter(
+            client, self.config, self._connector, self._certificate, self._connections
+        )
         handed_over = False
         try:
             async with asyncio.timeout(or_none(self.config.login_timeout)):
@@ -186,7 +203,7 @@ class Proxy:
             self.capacity.release(client)
             if not handed_over:
                 self._connections.release(greeter.seat)
-                client.transport.close()
+                client.close()
                 if greeter.server is not None:
                     greeter.server.transport.abort()
 
@@ -226,16 +243,18 @@ class _CountingGreeter(Greeter):
     """Takes a seat once Postgres has accepted the login, and before the client hears of that."""
 
     def __init__(
-        self, client: Leg, config: Config, connector: Connector, connections: Connections
+        self,
+        client: Leg,
+        config: Config,
+        connector: Connector,
+        certificate: Certificate | None,
+        connections: Connections,
     ) -> None:
-        super().__init__(client, config, connector)
+        super().__init__(client, config, connector, certificate)
         self._connections = connections
         self.seat: Seat | None = None
 
-    async def _converse(self, login: Login, server: Leg) -> None:
-        await super()._converse(login, server)
-        if not login.ready:
-            return
+    async def admit(self, login: Login, server: Leg) -> None:
         try:
             self.seat = await self._connections.admit(login.startup.user, login.startup.database)
         except TooManyConnections as error:

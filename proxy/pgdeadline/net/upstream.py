@@ -13,6 +13,7 @@ from typing import Final, NoReturn
 
 from pgdeadline.net.config import Address, Upstream
 from pgdeadline.net.liveness import tune_socket
+from pgdeadline.net.tls import ALPN, pause_exactly
 
 SSLMODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
@@ -53,7 +54,11 @@ class Connector:
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream = with_default_files(upstream)
-        self._context = _tls_context(upstream) if _may_use_tls(upstream) else None
+        if upstream.channel_binding == "require" and not may_use_tls(upstream):
+            raise ValueError(
+                "channel_binding=require needs TLS: remove it, or use TCP and sslmode=require"
+            )
+        self._context = _tls_context(upstream) if may_use_tls(upstream) else None
 
     async def connect(
         self, protocol_factory: ProtocolFactory, *, fallback: bool = False
@@ -174,6 +179,7 @@ class _Handover(asyncio.Protocol):
         self._protocol_factory = protocol_factory
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        pause_exactly(transport)
         protocol = self._protocol_factory()
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
@@ -208,13 +214,13 @@ def _cause(error: Exception) -> str:
     return str(error) or ("timed out" if isinstance(error, TimeoutError) else "connection closed")
 
 
-def _may_use_tls(upstream: Upstream) -> bool:
+def may_use_tls(upstream: Upstream) -> bool:
     return upstream.sslmode != "disable" and not upstream.address.socket_path
 
 
 def with_default_files(upstream: Upstream) -> Upstream:
     """Fill in the files of ~/.postgresql that libpq would use."""
-    if not _may_use_tls(upstream):
+    if not may_use_tls(upstream):
         return upstream
 
     def default(name: str) -> str | None:
@@ -234,7 +240,7 @@ def with_default_files(upstream: Upstream) -> Upstream:
 def _tls_context(upstream: Upstream) -> ssl.SSLContext:
     mode, root = upstream.sslmode, upstream.sslrootcert
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["postgresql"])
+    context.set_alpn_protocols([ALPN])
     context.check_hostname = mode == "verify-full"
     if root == "system":
         if mode != "verify-full":

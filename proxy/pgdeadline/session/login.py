@@ -56,9 +56,18 @@ def take_first_packet(inbox: Inbox) -> tuple[int, bytes] | None:
 
 
 class Login:
-    """One attempt to log in. Bytes that it leaves in either inbox belong to the session."""
+    """One attempt to log in. Bytes that it leaves in either inbox belong to the session.
 
-    def __init__(self, startup: Startup, client_tls: bool, may_skip_password: bool) -> None:
+    `same_certificate` says that the client was shown the server's own, so it may bind to it.
+    """
+
+    def __init__(
+        self,
+        startup: Startup,
+        client_tls: bool,
+        may_skip_password: bool,
+        same_certificate: bool = False,
+    ) -> None:
         self.startup = startup
         self.to_server = [startup.packet]
         self.to_client: list[bytes] = []
@@ -67,14 +76,19 @@ class Login:
         self.ready = False
         self.refused: bytes | None = None  # the SQLSTATE
         self.untouched = True  # the client has been sent nothing but a refusal
+        self.problem = ""  # why the proxy itself refused
+        self.deriving = False  # the caller must run `derive` before the next step
         self._client_tls = client_tls
+        self._same_certificate = same_certificate
+        self._binding_would_fail = False
+        self._authenticated = False
         self._may_skip_password = may_skip_password
         self._asked = False
         self._answer_due = False
 
     def step(self, client: Inbox, server: Inbox) -> None:
         """Raises ProtocolError."""
-        while not self.ready and self.refused is None:
+        while not self.ready and self.refused is None and not self.deriving:
             if message := server.take_message(MAX_LOGIN_MESSAGE):
                 self._from_server(message)
             # Only answers go through. A Query sent ahead must not run before the login is judged.
@@ -82,9 +96,31 @@ class Login:
                 if message[0] not in (framing.PASSWORD, framing.TERMINATE):
                     raise ProtocolError(f"expected a password, got message type {message[0]}")
                 self._answer_due = False
-                self.to_server.append(message)
+                self._answer(message)
             else:
                 return
+
+    def derive(self) -> None:
+        """Slow work, for another thread. Passing credentials through takes none."""
+
+    def _answer(self, message: bytes) -> None:
+        if self._binding_would_fail and message.startswith(b"SCRAM-SHA-256-PLUS\0", framing.HEADER):
+            self.to_client.append(
+                self._refuse(
+                    "channel binding cannot pass through pgdeadline: connect with "
+                    'channel_binding=disable, or run pgdeadline with auth = "password"',
+                    "The client binds its login to the proxy's certificate, "
+                    "and Postgres expects its own.",
+                    "It also works if tls_cert and tls_key are those of Postgres.",
+                )
+            )
+        else:
+            self.to_server.append(message)
+        self._binding_would_fail = False
+
+    def _refuse(self, problem: str, detail: str, hint: str) -> bytes:
+        self.refused, self.problem = errors.INVALID_AUTHORIZATION, problem
+        return errors.fatal(errors.INVALID_AUTHORIZATION, problem, detail, hint)
 
     def _from_server(self, message: bytes) -> None:
         kind = message[0]
@@ -95,9 +131,13 @@ class Login:
         elif kind == framing.BACKEND_KEY:
             self.key = message[framing.HEADER :]
         elif kind == framing.READY:
+            if not self._authenticated:
+                raise ProtocolError("the server was ready before the login was complete")
             self.ready = True
         if kind == framing.ERROR:
             self.refused = errors.read_fields(message).get(errors.CODE, b"")
+        elif not message:
+            return
         else:
             self.untouched = False
         self.to_client.append(message)
@@ -107,10 +147,9 @@ class Login:
         if code == messages.AUTHENTICATION_OK:
             self._answer_due = False
             if self._asked or self._may_skip_password:
+                self._authenticated = True
                 return message
-            self.refused = errors.INVALID_AUTHORIZATION
-            return errors.fatal(
-                self.refused,
+            return self._refuse(
                 "pgdeadline refuses a login that Postgres asked no password for",
                 "Postgres sees the proxy's address and OS user, not yours, "
                 "so a trust, peer or cert rule would admit everyone.",
@@ -123,6 +162,10 @@ class Login:
             offer = messages.AuthenticationSASL.parse(message).mechanisms
             unbound = [name for name in offer if not name.endswith(b"-PLUS")]
             return messages.AuthenticationSASL.build(mechanisms=unbound)
+        # Over TLS the offer stays: a client that sees none says so, and Postgres then refuses it.
+        self._binding_would_fail = (
+            code == messages.AUTHENTICATION_SASL and not self._same_certificate
+        )
         return message
 
 

@@ -31,7 +31,10 @@ SSL_REQUEST_CODE: Final = 80877103
 GSSENC_REQUEST_CODE: Final = 80877104
 
 AUTHENTICATION_OK: Final = 0
+AUTHENTICATION_CLEARTEXT: Final = 3
+AUTHENTICATION_MD5: Final = 5
 AUTHENTICATION_SASL: Final = 10
+AUTHENTICATION_SASL_CONTINUE: Final = 11
 AUTHENTICATION_SASL_FINAL: Final = 12
 
 # Bytes, not str: text is in the client's encoding, and must come out as it went in.
@@ -72,6 +75,7 @@ Parse = Message(b"P", "name" / _String, "sql" / _String, Const(0, Int16ub))
 Bind = Message(b"B", "portal" / _String, "statement" / _String, Const(bytes(6)))
 Execute = Message(b"E", "portal" / _String, Const(0, Int32ub))
 Close = Message(b"C", "kind" / Bytes(1), "name" / _String)
+SASLInitialResponse = Message(b"p", "mechanism" / _String, "data" / Prefixed(Int32ub, GreedyBytes))
 CopyFail = Message(b"f", "reason" / _String)
 
 Authentication = Message(b"R", "code" / Int32ub, "data" / GreedyBytes)

@@ -1,0 +1,146 @@
+"""`auth = "password"`: the client gives its password, and the proxy proves it to Postgres.
+
+The client is asked only once Postgres has asked, so a password that nobody checks never counts
+as a credential.
+"""
+
+import hashlib
+import re
+from typing import Any, Final
+
+from scramp import ScramClient, ScramException
+from scramp.core import CBindData
+from scramp.utils import saslprep
+
+from pgdeadline.session.login import Login, Startup
+from pgdeadline.session.prepared import NAME_BYTES
+from pgdeadline.wire import framing, messages
+from pgdeadline.wire.framing import ProtocolError
+
+MIN_ITERATIONS: Final = 4096  # scramp's floor, and Postgres's default
+MAX_ITERATIONS: Final = 1_000_000  # a thread cannot be interrupted while it derives a key
+
+_PLAIN: Final = b"SCRAM-SHA-256"
+_BOUND: Final = b"SCRAM-SHA-256-PLUS"
+_ITERATIONS: Final = re.compile(rb",i=([0-9]{1,18})")
+_ASK: Final = messages.Authentication.build(code=messages.AUTHENTICATION_CLEARTEXT, data=b"")
+
+
+class PasswordLogin(Login):
+    """For a client on TLS. `certificate` is the server's, in DER, or empty without TLS."""
+
+    def __init__(
+        self, startup: Startup, may_skip_password: bool, certificate: bytes, channel_binding: str
+    ) -> None:
+        super().__init__(startup, True, may_skip_password)
+        self._certificate = b"" if channel_binding == "disable" else certificate
+        self._must_bind = channel_binding == "require"
+        self._password = b""  # held from the client's answer until the key is derived
+        self._salt = b""  # of an md5 request
+        self._scram: Any = None
+        self._expected: int | None = None  # the code of the next message of a SCRAM exchange
+
+    def derive(self) -> None:
+        self.deriving = False
+        password, self._password = self._password, b""
+        # ScramClient refuses passwords that Postgres takes, so it gets the finished bytes.
+        self._scram.password = _prepared(password)
+        self.to_server.append(framing.frame(b"p", self._scram.get_client_final().encode()))
+        self._scram.password = b""
+
+    def _authentication(self, message: bytes) -> bytes:
+        request = messages.Authentication.parse(message)
+        code: int = request.code
+        try:
+            if self._expected is not None:
+                if code != self._expected or self._answer_due:
+                    return self._unproven("it broke off the exchange")
+                return self._go_on(code, request.data, message)
+            if code == messages.AUTHENTICATION_SASL:
+                offer = list(messages.AuthenticationSASL.parse(message).mechanisms)
+                if (self._certificate and _BOUND in offer) or (
+                    _PLAIN in offer and not self._must_bind
+                ):
+                    return self._start(offer)
+        except (ScramException, UnicodeError) as error:
+            return self._unproven(str(error))
+        if self._must_bind:
+            return self._refuse(
+                "the upstream has channel_binding=require, but Postgres did not offer it",
+                "Channel binding takes TLS to Postgres and a scram-sha-256 login.",
+                "Set both up, or remove channel_binding=require from pgdeadline's upstream URL.",
+            )
+        if code == messages.AUTHENTICATION_MD5:
+            self._salt = request.data
+            message = _ASK
+        return super()._authentication(message)
+
+    def _start(self, offer: list[bytes]) -> bytes:
+        binding = None
+        if self._certificate:
+            binding = ("tls-server-end-point", bytes(CBindData.from_der(self._certificate)))
+        known = [name.decode() for name in (_PLAIN, _BOUND) if name in offer]
+        # Postgres goes by the startup packet's user, and the password comes later.
+        self._scram = ScramClient(known, "-", "-", binding)
+        self._expected = messages.AUTHENTICATION_SASL_CONTINUE
+        return super()._authentication(_ASK)
+
+    def _go_on(self, code: int, data: bytes, message: bytes) -> bytes:
+        if code == messages.AUTHENTICATION_SASL_CONTINUE:
+            count = _ITERATIONS.search(data)
+            if count is None or not MIN_ITERATIONS <= int(count[1]) <= MAX_ITERATIONS:
+                return self._refuse(
+                    f"pgdeadline logs in with {MIN_ITERATIONS} to {MAX_ITERATIONS} SCRAM "
+                    "iterations, and Postgres asked for another number",
+                    "",
+                    "Set the role's password again with scram_iterations in that range.",
+                )
+            self._scram.set_server_first(data.decode())
+            self._expected = messages.AUTHENTICATION_SASL_FINAL
+            self.deriving = True
+        elif code == messages.AUTHENTICATION_SASL_FINAL:
+            self._scram.set_server_final(data.decode())
+            self._expected = messages.AUTHENTICATION_OK
+        else:
+            self._scram = None
+            return super()._authentication(message)
+        return b""
+
+    def _answer(self, message: bytes) -> None:
+        if message[0] != framing.PASSWORD or not (self._salt or self._scram):
+            self.to_server.append(message)
+            return
+        password, end, rest = message[framing.HEADER :].partition(b"\0")
+        if rest or not end:
+            raise ProtocolError("invalid password packet size")
+        if self._scram:
+            self._password = password
+            self.to_server.append(
+                messages.SASLInitialResponse.build(
+                    mechanism=self._scram.mechanism_name.encode(),
+                    data=self._scram.get_client_first().encode(),
+                )
+            )
+        else:
+            stored = _md5(password + self.startup.parameters.get(b"user", b"")[:NAME_BYTES])
+            self.to_server.append(framing.frame(b"p", b"md5" + _md5(stored + self._salt) + b"\0"))
+            self._salt = b""
+
+    def _unproven(self, cause: str) -> bytes:
+        return self._refuse(
+            "the upstream did not prove to pgdeadline that it knows the password",
+            f"SCRAM failed: {cause}",
+            "Check that the upstream URL names the real server.",
+        )
+
+
+def _prepared(password: bytes) -> bytes:
+    """As in Postgres, a password that SASLprep cannot take is used as it is."""
+    try:
+        return str(saslprep(password.decode())).encode() or password
+    except (ScramException, UnicodeError):
+        return password
+
+
+def _md5(data: bytes) -> bytes:
+    return hashlib.md5(data).hexdigest().encode()
