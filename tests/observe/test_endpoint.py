@@ -4,6 +4,8 @@ import contextlib
 import pytest
 import uvloop
 
+from pgdeadline.net.config import Address
+from pgdeadline.net.listener import Listener
 from pgdeadline.observe import endpoint
 from pgdeadline.observe.snapshot import snapshot_of
 from pgdeadline.session.tally import Tally
@@ -14,9 +16,12 @@ HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
 @contextlib.asynccontextmanager
 async def serving(ready=True):
     server = endpoint.Endpoint(lambda: snapshot_of(Tally()), lambda: ready)
+    listener = await Listener.bind(Address("127.0.0.1", 0))
+    listener.accept(server.take)
     try:
-        yield await server.start("127.0.0.1", 0)
+        yield listener.address.port
     finally:
+        listener.close()
         await server.stop()
 
 

@@ -2,8 +2,10 @@
 
 import http.client
 import re
+import signal
 import sys
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import unquote
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -59,6 +61,25 @@ class Proxy(Process, Endpoint):
         finally:
             super().__exit__()
 
+    def stop(self, how=signal.SIGTERM, timeout=10):
+        """Does not wait for transactions: a second signal cuts the drain short."""
+        if how == signal.SIGTERM and self.process is not None:
+            self.process.send_signal(signal.SIGINT)
+        return super().stop(how, timeout)
+
+    def workers(self):
+        """The process ids of its children."""
+        return sorted(
+            map(int, Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split())
+        )
+
+    def get(self, path):
+        """The status and body of an answer from the metrics port."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.metrics_port, timeout=20)) as web:
+            web.request("GET", path)
+            reply = web.getresponse()
+            return reply.status, reply.read().decode()
+
     def check_log(self):
         """Fails if the proxy logged a traceback since the last check."""
         log = self.log()
@@ -66,9 +87,7 @@ class Proxy(Process, Endpoint):
         assert "Traceback (most recent call last)" not in new, f"the proxy logged:\n{new}"
 
     def metrics(self):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.metrics_port, timeout=20)) as web:
-            web.request("GET", "/metrics")
-            reply = web.getresponse()
-            assert reply.status == 200
-            families = text_string_to_metric_families(reply.read().decode())
+        status, body = self.get("/metrics")
+        assert status == 200
+        families = text_string_to_metric_families(body)
         return Metrics(sample for family in families for sample in family.samples)

@@ -74,8 +74,9 @@ def _parser() -> _Parser:
         "serve",
         help="run the proxy",
         usage="%(prog)s [options]",
-        description="Run the proxy until SIGTERM or SIGINT. Prints the DATABASE_URL to give the\n"
-        "app, with the password masked.",
+        description="Run the proxy. Prints the DATABASE_URL to give the app, with the password\n"
+        "masked. SIGTERM or SIGINT lets open transactions finish, and a second one\n"
+        "cancels them. SIGHUP reloads policies and certificates.",
     )
     _add_settings(serve, {})
     serve.set_defaults(start=_serve)

@@ -18,6 +18,7 @@ from pgdeadline.cli.serve import raise_file_limit, running
 from pgdeadline.cli.settings import Settings
 from pgdeadline.cli.url import DatabaseUrl, app_environment
 from pgdeadline.net.config import Address, Config
+from pgdeadline.net.server import Proxy
 
 _KEYBOARD: Final = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON: Final = _KEYBOARD | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -28,7 +29,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
     # Blocked before any thread starts, so that they all wait for `_supervise`.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    config = settings.config
+    config = replace(settings.config, workers=1)
     with contextlib.ExitStack() as stack:
         if "metrics" not in settings.chosen:
             config = replace(config, metrics=None)
@@ -53,7 +54,7 @@ def _app_url(upstream: DatabaseUrl) -> DatabaseUrl:
 async def _run(
     config: Config, url: DatabaseUrl, command: Sequence[str], mask: Iterable[int]
 ) -> int:
-    async with running(config, logging.DEBUG) as address:
+    async with running(Proxy(config), logging.DEBUG) as (address, _):
         environ = app_environment(url, address, os.environ, config)
         child = _spawn(command, environ, mask)
         raise_file_limit()  # only now, so that the command keeps the limit it was given

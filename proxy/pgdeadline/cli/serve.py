@@ -7,14 +7,18 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 import uvloop
 
 from pgdeadline.cli.errors import CommandError
 from pgdeadline.cli.settings import Settings, refuse_loop
-from pgdeadline.net.config import Address, Config
+from pgdeadline.net.config import Address
+from pgdeadline.net.handover import OtherProxy, Port
+from pgdeadline.net.reload import Reloader
 from pgdeadline.net.server import Proxy
+from pgdeadline.net.workers.parent import Parent, WorkerFailed
 from pgdeadline.observe.logs import printable
 
 log = logging.getLogger("pgdeadline")
@@ -27,63 +31,116 @@ def serve(settings: Settings) -> int:
 
 
 async def _serve(settings: Settings) -> None:
-    stop = asyncio.Event()
+    config = settings.config
+    proxy: Proxy | Parent
+    if config.workers == 1:
+        proxy = Proxy(config)
+    else:
+        proxy = Parent(config, settings.log_format, settings.log_level)
+    stop, hurry, reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    hangup = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
-    async with running(settings.config, logging.INFO, hangup) as address:
+        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
+
+    def hang_up() -> None:
+        reload.set()
+        proxy.reload_certificates()
+
+    loop.add_signal_handler(signal.SIGHUP, hang_up)
+    async with running(proxy, logging.INFO, reload, str(config.upstream.address)) as up:
+        address, drain = up
         url = settings.url.through(address, os.environ, settings.config).masked()
         print(f"DATABASE_URL={printable(str(url))}", flush=True)
         await stop.wait()
+        log.info("draining")
+        await drain(hurry)
         log.info("stopping")
+    # The loop takes its handlers with it, and one more signal must not change the exit status.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
 
 @contextlib.asynccontextmanager
 async def running(
-    config: Config, log_level: int, reload: asyncio.Event | None = None
-) -> AsyncIterator[Address]:
-    """Keep a proxy and its metrics endpoint up. Gives the address that clients connect to."""
+    proxy: Proxy | Parent, log_level: int, reload: asyncio.Event | None = None, purpose: str = ""
+) -> AsyncIterator[tuple[Address, Callable[[asyncio.Event], Awaitable[None]]]]:
+    """Keeps a proxy and its metrics up. Gives the address for clients, and a way to drain.
+
+    It takes over from a proxy with the same `purpose`. Without one, it is like no other.
+    """
+    config = proxy.config
+    purpose = purpose or os.urandom(16).hex()
     refuse_loop(config)
-    proxy = Proxy(config)
-    await proxy.load_policies()
-    gc.freeze()  # so that no collection has to walk thousands of tenants
-    ready = False
-    fields = {"upstream": str(config.upstream.address), "sslmode": config.upstream.sslmode}
+    draining = False
     async with contextlib.AsyncExitStack() as stack:
+        if config.policies is not None:
+            reloader = Reloader(config.policies, proxy.tally, proxy.adopt)
+            await reloader.load()
+            stack.callback(asyncio.create_task(reloader.watch(reload or asyncio.Event())).cancel)
+        gc.freeze()  # so that no collection has to walk thousands of tenants
+        clients = await _open("listen", config.listen, purpose, "choose another --listen")
+        stack.callback(clients.close)
+        takers = {clients: proxy.take}
+        fields = {
+            "listen": str(clients.address),
+            "upstream": str(config.upstream.address),
+            "sslmode": config.upstream.sslmode,
+        }
         if config.metrics:
             # prometheus-client is slow to import, and `run` mostly does without it.
             from pgdeadline.net.status import Status
             from pgdeadline.observe.endpoint import Endpoint
 
-            status = Status(proxy.tally, proxy.sessions)
+            fix = "choose another --metrics, or --metrics off"
+            web = await _open("metrics", config.metrics, f"{purpose} {clients.address}", fix)
+            if isinstance(proxy, Parent):
+                status = Status(proxy.tally, list)
+                snapshot = partial(proxy.snapshot, status.snapshot)
+                endpoint = Endpoint(snapshot, lambda: not draining and proxy.has_workers())
+            else:
+                status = Status(proxy.tally, proxy.sessions)
+                endpoint = Endpoint(status.snapshot, lambda: not draining)
             stack.callback(status.close)
-            endpoint = Endpoint(status.snapshot, lambda: ready)
-            try:
-                port = await endpoint.start(config.metrics.host, config.metrics.port)
-            except OSError as error:
-                fix = "choose another --metrics, or --metrics off"
-                raise _cannot_bind("metrics", config.metrics, error, fix) from None
             stack.push_async_callback(endpoint.stop)
-            fields["metrics"] = str(Address(config.metrics.host, port))
-        try:
-            address = await proxy.start()
-        except OSError as error:
-            raise _cannot_bind("listen", config.listen, error, "choose another --listen") from None
+            stack.callback(web.close)
+            takers[web] = endpoint.take
+            fields["metrics"] = str(web.address)
         stack.push_async_callback(proxy.stop)
-        stack.callback(asyncio.create_task(proxy.watch_policies(reload or asyncio.Event())).cancel)
-        log.log(log_level, "listening", extra={"fields": {"listen": str(address), **fields}})
-        ready = True
-        try:
-            yield address
-        finally:
-            ready = False
+        stack.callback(clients.close)  # before the stop, so that nobody new is cut off by it
+        await _start(proxy)
+        for port, take in takers.items():
+            port.accept(take)
+        log.log(log_level, "listening", extra={"fields": fields})
+
+        async def drain(hurry: asyncio.Event) -> None:
+            nonlocal draining
+            draining = True
+            for port in takers:
+                port.drain()
+            await proxy.drain(hurry)
+
+        yield clients.address, drain
 
 
-def _cannot_bind(name: str, address: Address, error: OSError, fix: str) -> CommandError:
-    # The event loop wraps the system's words in a sentence of its own; resolver codes are negative.
-    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-    return CommandError(f"{name}: cannot listen on {address} ({cause or error}): {fix}", status=1)
+async def _start(proxy: Proxy | Parent) -> None:
+    if isinstance(proxy, Proxy):
+        proxy.keep_house()
+        return
+    try:
+        await proxy.start()
+    except WorkerFailed:
+        raise CommandError("workers: one could not start: see the log above", status=1) from None
+
+
+async def _open(name: str, address: Address, purpose: str, fix: str) -> Port:
+    try:
+        return await Port.open(address, purpose)
+    except OSError as error:
+        if isinstance(error, OtherProxy):
+            fix = f"a pgdeadline with other addresses has it; send that one SIGTERM, or {fix}"
+        # The system's words come wrapped in a longer sentence; resolver codes are negative.
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        problem = f"{name}: cannot listen on {address} ({cause or error}): {fix}"
+        raise CommandError(problem, status=1) from None
 
 
 def raise_file_limit() -> None:

@@ -11,6 +11,7 @@ from pgdeadline.durations import parse_duration
 from pgdeadline.net.config import Address
 
 LISTEN_PORT: Final = 6433
+MAX_WORKERS: Final = 128
 
 _HOST_PORT: Final = re.compile(
     r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(?P<port>[0-9]{1,5})"
@@ -38,6 +39,12 @@ def limit(text: str) -> float:
     if seconds == 0:
         raise ValueError(f'"{text}" leaves no time at all: write "off" for no limit')
     return seconds
+
+
+def worker_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", text) or not 1 <= int(text) <= MAX_WORKERS:
+        raise ValueError(f'cannot read "{text}": write a whole number from 1 to {MAX_WORKERS}')
+    return int(text)
 
 
 def boolean(text: str) -> bool:

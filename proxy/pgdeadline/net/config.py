@@ -36,11 +36,13 @@ class Config:
     listen: Address = Address("127.0.0.1", 6433)
     metrics: Address | None = Address("127.0.0.1", 9433)
     policies: str | None = None  # the folder of tenant files
+    workers: int = 1
     connect_timeout: float = 5.0
     login_timeout: float = 30.0
     cancel_grace: float = 0.05
     give_up_after: float = 1.0
     goodbye_grace: float = 0.25
+    drain_timeout: float = 30.0
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_required: bool = False

@@ -1,10 +1,14 @@
-"""Counts logged-in sessions by tenant, for `[limits] connections`."""
+"""Counts logged-in sessions by tenant, for `[limits] connections`.
+
+A worker has a subclass that leaves this to its parent, which knows the sessions of all workers.
+"""
 
 import asyncio
 from collections import Counter
 from dataclasses import dataclass
 from typing import Final
 
+from pgdeadline.net.upstream import Route
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode
 
@@ -51,6 +55,16 @@ class Connections:
         if seat is not None and seat in self._seats:
             self._seats.remove(seat)
             self._leave(seat.tenant)
+
+    def opened(self, seat: Seat | None, key: bytes, route: Route) -> None:
+        """The seat's session has begun."""
+
+    def greeted(self) -> None:
+        """A connection has become a session, or has been closed."""
+
+    async def cancel_elsewhere(self, key: bytes) -> Route | None:
+        """Tells another worker's session of its client's cancel, and returns where it leads."""
+        return None
 
     async def recount(self, policies: Policies) -> None:
         """A session moves to its new tenant at once, even in the middle of a transaction."""

@@ -13,7 +13,7 @@ import stat
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeVar
 
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.reading import MAX_FILE_BYTES, BadPolicies, Problem, read_tenant
@@ -31,6 +31,7 @@ _INDEXED_AT_ONCE: Final = 50
 # By file name: what changes when a file does, or why it cannot be read.
 Stamp = tuple[int, int, int, int] | str
 Listing = dict[str, Stamp]
+T = TypeVar("T")
 
 log = logging.getLogger("pgdeadline")
 
@@ -94,7 +95,7 @@ class Folder:
                 tenants[name] = file.result
         if problems:
             raise BadPolicies(problems)
-        return Policies(tenants[name] for name in _paced(tenants))
+        return index(tenants.values())
 
     def _read(self, name: str, stamp: Stamp) -> _File:
         path = os.path.join(self.path, name) if name else self.path
@@ -133,6 +134,11 @@ def load_policies(path: str | None) -> Policies:
     return folder.load(folder.scan())
 
 
+def index(tenants: Iterable[Tenant]) -> Policies:
+    """For a thread: it pauses as it goes."""
+    return Policies(_paced(tenants))
+
+
 def _stamp(entry: os.DirEntry[str]) -> Stamp:
     try:
         found = entry.stat()
@@ -143,10 +149,10 @@ def _stamp(entry: os.DirEntry[str]) -> Stamp:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _paced(names: Iterable[str]) -> Iterator[str]:
+def _paced(items: Iterable[T]) -> Iterator[T]:
     """Without the pauses, the event loop would wait 5 ms for the GIL after each system call."""
-    for number, name in enumerate(names, 1):
-        yield name
+    for number, item in enumerate(items, 1):
+        yield item
         if number % _INDEXED_AT_ONCE == 0:
             time.sleep(0.0001)
 

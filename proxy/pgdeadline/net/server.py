@@ -1,13 +1,11 @@
-"""The listener, and everything that the connections of one process share."""
+"""Everything that the connections of one process share."""
 
 import asyncio
 import contextlib
-import errno
 import logging
-import os
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from math import inf
 from typing import Final
 
@@ -16,11 +14,11 @@ from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
 from pgdeadline.net.connections import Connections, Seat, TooManyConnections
 from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
+from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
-from pgdeadline.net.reload import Reloader
 from pgdeadline.net.tls import Certificate
-from pgdeadline.net.upstream import Connector
+from pgdeadline.net.upstream import Connector, Route
 from pgdeadline.observe.incidents import warn
 from pgdeadline.policy.policies import Policies
 from pgdeadline.session.login import Login, Startup
@@ -29,17 +27,19 @@ from pgdeadline.session.state import Context
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import ProtocolError
 
-_BACKLOG: Final = 4096
 _CLOCK_EVERY: Final = 0.25
 _SWEPT_AT_ONCE: Final = 200  # connections at each reading of the clock: about a millisecond
 _TICKED_AT_ONCE: Final = 50  # after a reload: about a millisecond too
 _MAX_WAIT_AT_EXIT: Final = 5.0  # for goodbyes, and again for cancels, whatever the settings
+MAX_STOP_TIME: Final = 2 * _MAX_WAIT_AT_EXIT + 1
+_LAST_LOGINS: Final = 2.0  # how long a drain with no sessions waits for logins under way
+_FIRST_TURN: Final = 0.5  # for such a login to begin the transaction that it came for
 
 log = logging.getLogger("pgdeadline")
 
 
 class Proxy:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, connections: Connections | None = None) -> None:
         self.config = config
         self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
         self.tally = self._context.tally
@@ -54,24 +54,13 @@ class Proxy:
         self.capacity = Capacity(lambda: len(self._relays) + len(self._lingering))
         self._by_key: dict[bytes, Relay] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._listener: asyncio.Server | None = None
+        self._listener: Listener | None = None
         self._clock: asyncio.Handle | None = None
-        self._connections = Connections()
+        self._connections = connections or Connections()
         self._seats: dict[Relay, Seat | None] = {}
-        self._reloader: Reloader | None = None
+        self._draining = False
 
-    async def load_policies(self) -> None:
-        """Call before `start`. Raises BadPolicies."""
-        if self.config.policies is not None:
-            self._reloader = Reloader(self.config.policies, self.tally, self._adopt)
-            await self._reloader.load()
-
-    async def watch_policies(self, asked: asyncio.Event) -> None:
-        """Reloads when the files change or `asked` is set, until cancelled."""
-        if self._reloader is not None:
-            await self._reloader.watch(asked)
-
-    async def _adopt(self, policies: Policies) -> None:
+    async def adopt(self, policies: Policies) -> None:
         self._context.policies = policies
         await self._connections.recount(policies)
         # An idle session would not look until its next statement.
@@ -81,36 +70,48 @@ class Proxy:
                 await asyncio.sleep(0)
 
     async def start(self) -> Address:
-        """Listens, and returns where. Raises OSError."""
-        loop = asyncio.get_running_loop()
-        address = self.config.listen
-        if path := address.socket_path:
-            _refuse_if_served(path)
-            self._listener = await loop.create_unix_server(self._accept, path, backlog=_BACKLOG)
-            os.chmod(path, 0o777)  # as Postgres does: the folder decides who may connect
-        else:
-            self._listener = await self._listen(address.host, address.port)
-            address = Address(address.host, self._listener.sockets[0].getsockname()[1])
-        self._keep_house()
-        return address
+        """Listens by itself, and returns where. Raises OSError."""
+        self._listener = await Listener.bind(self.config.listen)
+        self._listener.accept(self.take)
+        self.keep_house()
+        return self._listener.address
 
-    async def _listen(self, host: str, port: int) -> asyncio.Server:
+    def take(self, client: socket.socket, late: bool | None = None) -> bool:
+        """Serves a connection that was accepted elsewhere; `late` if that was during a drain.
+
+        Call `keep_house` once before.
+        """
+        self.spawn(self._wrap(client, self._draining if late is None else late), "login")
+        return True
+
+    async def _wrap(self, client: socket.socket, late: bool) -> None:
         loop = asyncio.get_running_loop()
-        listener = await loop.create_server(self._accept, host, port, backlog=_BACKLOG)
-        ports = {sock.getsockname()[1] for sock in listener.sockets}
-        if len(ports) == 1:
-            return listener
-        # Port 0 gives each address of a name a port of its own.
-        listener.close()
-        return await self._listen(host, min(ports))
+        try:
+            await loop.connect_accepted_socket(lambda: _Client(self, late), client)
+        except OSError:
+            client.close()
+            self._connections.greeted()
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuses logins and lets transactions end, until `drain_timeout` or `hurry`."""
+        self._draining = True
+        for number, relay in enumerate(list(self._relays), 1):
+            relay.report(relay.session.drain)
+            if number % _TICKED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        last_logins = time.monotonic() + _LAST_LOGINS
+
+        def over() -> bool:
+            busy = self._relays or self._lingering
+            return hurry.is_set() or not (busy or (self._tasks and time.monotonic() < last_logins))
+
+        await wait_for(over, self.config.drain_timeout)
 
     async def stop(self) -> None:
         """Closes every connection, and stops what its backend was running."""
+        self._draining = True
         if self._listener is not None:
             self._listener.close()
-            if path := self.config.listen.socket_path:
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
         if self._clock is not None:
             self._clock.cancel()
         await self._let_goodbyes_finish()
@@ -161,18 +162,15 @@ class Proxy:
         if self._by_key.get(relay.session.key) is relay:
             del self._by_key[relay.session.key]
 
-    def _keep_house(self) -> None:
-        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self._keep_house)
+    def keep_house(self) -> None:
+        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self.keep_house)
         # Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock.
         self._context.epoch = time.time() - time.monotonic()
         self._unswept = self._unswept or list(self._relays)
         for _ in range(min(len(self._unswept), _SWEPT_AT_ONCE)):
             self._unswept.pop().drop_vanished_peers()
 
-    def _accept(self) -> Leg:
-        return _Client(self)
-
-    async def greet(self, client: Leg) -> None:
+    async def greet(self, client: Leg, late: bool) -> None:
         greeter = _CountingGreeter(
             client, self.config, self._connector, self._certificate, self._connections
         )
@@ -181,6 +179,8 @@ class Proxy:
             async with asyncio.timeout(or_none(self.config.login_timeout)):
                 first = await greeter.first_packet()
                 if isinstance(first, Startup):
+                    if late:
+                        raise Refused(errors.CANNOT_CONNECT_NOW, "pgdeadline is shutting down")
                     self.capacity.admit_login(client)
                     handed_over = await self._log_in(greeter, first)
                 else:
@@ -201,6 +201,7 @@ class Proxy:
             log.exception("internal error; closing this connection only")
         finally:
             self.capacity.release(client)
+            self._connections.greeted()
             if not handed_over:
                 self._connections.release(greeter.seat)
                 client.close()
@@ -218,6 +219,7 @@ class Proxy:
         self._seats[relay] = greeter.seat
         if session.key:
             self._by_key[session.key] = relay
+        self._connections.opened(greeter.seat, session.key, route)
         client.resume()
         server.resume()
         relay.report(session.tick)
@@ -229,14 +231,23 @@ class Proxy:
             relay.report(session.server_closed)
         if client.closed:
             relay.report(session.client_closed)
+        if self._draining:
+            asyncio.get_running_loop().call_later(_FIRST_TURN, relay.report, session.drain)
         return True
 
     async def _forward_cancel(self, packet: bytes) -> None:
         """Clients hold the server's real key, so any proxy can pass on any client's cancel."""
-        relay = self._by_key.get(packet[8:])
-        if relay is not None:
-            relay.report(relay.session.client_cancelled)
-        await self.canceller.forward(None if relay is None else relay.route, packet)
+        key = packet[8:]
+        route = self.client_cancelled(key) or await self._connections.cancel_elsewhere(key)
+        await self.canceller.forward(route, packet)
+
+    def client_cancelled(self, key: bytes) -> Route | None:
+        """Tells the session that has this key, if it is here, and returns where it leads."""
+        relay = self._by_key.get(key)
+        if relay is None:
+            return None
+        relay.report(relay.session.client_cancelled)
+        return relay.route
 
 
 class _CountingGreeter(Greeter):
@@ -264,19 +275,19 @@ class _CountingGreeter(Greeter):
 
 
 class _Client(Leg):
-    def __init__(self, proxy: Proxy) -> None:
+    def __init__(self, proxy: Proxy, late: bool) -> None:
         super().__init__(asyncio.Event())
         self._proxy = proxy
+        self._late = late
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         tune_socket(self.transport.get_extra_info("socket"))
         self._proxy.capacity.accept(self)
-        self._proxy.spawn(self._proxy.greet(self), "login")
+        self._proxy.spawn(self._proxy.greet(self, self._late), "login")
 
 
-def _refuse_if_served(path: str) -> None:
-    """Binding replaces a socket file, even one that a live server is listening on."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(path) == 0:
-            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+async def wait_for(condition: Callable[[], bool], seconds: float) -> None:
+    until = time.monotonic() + seconds
+    while not condition() and time.monotonic() < until:
+        await asyncio.sleep(0.01)

@@ -1,6 +1,8 @@
 """The HTTP endpoint for /metrics, /status, /healthz and /readyz: one request a connection."""
 
 import asyncio
+import contextlib
+import socket
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Final
@@ -11,6 +13,7 @@ from pgdeadline.observe.snapshot import Source, to_json
 MAX_REQUEST_BYTES: Final = 16 * 1024
 MAX_CONNECTIONS: Final = 64
 REQUEST_TIMEOUT: Final = 10.0
+_WAIT_AT_EXIT: Final = 0.25
 
 _PLAIN: Final = "text/plain; charset=utf-8"
 _METRICS: Final = "text/plain; version=0.0.4; charset=utf-8"
@@ -20,35 +23,31 @@ class Endpoint:
     def __init__(self, snapshot: Source, ready: Callable[[], bool]) -> None:
         self._snapshot = snapshot
         self._ready = ready
-        self._server: asyncio.Server | None = None
         self._requests: set[asyncio.Task[None]] = set()
         self._rendering = asyncio.Lock()
 
-    async def start(self, host: str, port: int) -> int:
-        """Listen, and return the port. Raises OSError."""
-        self._server = await asyncio.start_server(self._accept, host, port, limit=MAX_REQUEST_BYTES)
-        return int(self._server.sockets[0].getsockname()[1])
+    def take(self, client: socket.socket) -> bool:
+        if len(self._requests) >= MAX_CONNECTIONS:
+            with client, contextlib.suppress(OSError):
+                client.send(_response(HTTPStatus.SERVICE_UNAVAILABLE))
+            return True
+        request = asyncio.create_task(self._serve(client))
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+        return True
 
     async def stop(self) -> None:
-        if self._server:
-            self._server.close()
+        if self._requests:
+            await asyncio.wait(self._requests, timeout=_WAIT_AT_EXIT)
         for request in self._requests:
             request.cancel()
         await asyncio.gather(*self._requests, return_exceptions=True)
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._requests) >= MAX_CONNECTIONS:
-            writer.write(_response(HTTPStatus.SERVICE_UNAVAILABLE))
-            writer.close()
-            return
-        request = asyncio.create_task(self._serve(reader, writer))
-        self._requests.add(request)
-        request.add_done_callback(self._requests.discard)
-        request.add_done_callback(lambda _: writer.transport.abort())
-
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, client: socket.socket) -> None:
+        writer = None
         try:
             async with asyncio.timeout(REQUEST_TIMEOUT):
+                reader, writer = await asyncio.open_connection(sock=client, limit=MAX_REQUEST_BYTES)
                 try:
                     response = await self._answer(await reader.readuntil(b"\r\n\r\n"))
                 except asyncio.LimitOverrunError:
@@ -59,6 +58,9 @@ class Endpoint:
                     await writer.wait_closed()
         except (OSError, asyncio.IncompleteReadError):
             return  # the caller left or stalled; there is nobody to tell
+        finally:
+            if writer is not None:
+                writer.transport.abort()
 
     async def _answer(self, request: bytes) -> bytes:
         match request.partition(b"\r\n")[0].split():

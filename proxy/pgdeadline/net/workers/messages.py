@@ -1,0 +1,103 @@
+"""All that a parent and a worker say to each other. A `ticket` asks for a Reply that bears it."""
+
+from typing import Any, Final, NamedTuple
+
+from pgdeadline.net.config import Config
+from pgdeadline.net.upstream import Route
+from pgdeadline.observe.snapshot import RouteCounts, Snapshot
+from pgdeadline.policy.tenant import Tenant
+
+# Clients go over a socket pair of their own, each with one of these bytes.
+IN_TIME: Final = b"c"
+LATE: Final = b"l"  # accepted during a drain
+
+
+class Reply(NamedTuple):
+    ticket: int
+    value: Any
+
+
+class Cancel(NamedTuple):
+    """A client's cancel, on its way to the session that has the key. The reply is its Route."""
+
+    ticket: int
+    key: bytes
+
+
+# From the parent.
+
+
+class Start(NamedTuple):
+    config: Config
+    log_format: str
+    log_level: str
+
+
+class Policy(NamedTuple):
+    """One of the set that the next Adopt completes."""
+
+    tenant: Tenant
+
+
+class Adopt(NamedTuple):
+    ticket: int
+
+
+class ReloadCertificates(NamedTuple):
+    pass
+
+
+class Report(NamedTuple):
+    """Asks for a Counted for each route, and then a Reported."""
+
+
+class Drain(NamedTuple):
+    pass
+
+
+class Hurry(NamedTuple):
+    pass
+
+
+# From a worker.
+
+
+class Alive(NamedTuple):
+    draining: bool
+    committing: list[bytes]  # keys
+
+
+class Greeted(NamedTuple):
+    """A connection that was handed over has become a session, or has been closed."""
+
+
+class Admit(NamedTuple):
+    """The ticket names the seat. The reply is the reason for a refusal, or None."""
+
+    ticket: int
+    user: str
+    database: str
+
+
+class Opened(NamedTuple):
+    seat: int
+    key: bytes
+    route: Route
+
+
+class Release(NamedTuple):
+    seat: int
+
+
+class Counted(NamedTuple):
+    counts: RouteCounts
+
+
+class Reported(NamedTuple):
+    snapshot: Snapshot  # without its routes
+
+
+Message = (
+    Reply | Cancel | Start | Policy | Adopt | ReloadCertificates | Report | Drain | Hurry
+    | Alive | Greeted | Admit | Opened | Release | Counted | Reported
+)  # fmt: skip

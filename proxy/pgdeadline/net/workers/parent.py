@@ -1,0 +1,247 @@
+"""The parent: hands clients to workers, replaces those that die, and keeps what they share."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Final
+
+from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.config import Config
+from pgdeadline.net.connections import Connections, TooManyConnections
+from pgdeadline.net.server import MAX_STOP_TIME, wait_for
+from pgdeadline.net.upstream import Connector, Route
+from pgdeadline.net.workers import messages as m
+from pgdeadline.net.workers.channel import Channel
+from pgdeadline.net.workers.child import Child, Lease
+from pgdeadline.observe.snapshot import Snapshot, Source
+from pgdeadline.observe.totals import Totals
+from pgdeadline.policy.policies import Policies
+from pgdeadline.policy.rule import Mode
+from pgdeadline.session.tally import Tally
+
+_FIRST_BACKOFF: Final = 0.1
+_MAX_BACKOFF: Final = 5.0
+_STEADY_AFTER: Final = 10.0  # a worker that lived this long is replaced without backoff
+_MAX_ANSWER_WAIT: Final = 1.0
+_COLLECT_EVERY: Final = 5.0  # what a worker counted since dies with it
+
+log = logging.getLogger("pgdeadline")
+
+
+class WorkerFailed(Exception):
+    """A worker ended before the proxy had started."""
+
+
+class Parent:
+    def __init__(self, config: Config, log_format: str, log_level: str) -> None:
+        self.config = config
+        self.tally = Tally()
+        self._start = m.Start(config, log_format, log_level)
+        self._canceller = Canceller(Connector(config.upstream), config.connect_timeout, self.tally)
+        self._policies = Policies()
+        self._connections = Connections()
+        self._totals = Totals()
+        self._children: set[Child] = set()
+        self._owners: dict[bytes, Child] = {}  # by cancel key
+        self._keepers: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._cancels: set[asyncio.Task[bool]] = set()
+        self._ending = asyncio.Event()
+        self._deaths = 0
+
+    async def start(self) -> None:
+        """Returns once every worker takes clients. Raises WorkerFailed."""
+        self._keepers = [asyncio.create_task(self._keep()) for _ in range(self.config.workers)]
+        while sum(child.ready for child in self._children) < self.config.workers:
+            if self._deaths:
+                raise WorkerFailed
+            await asyncio.sleep(0.01)
+        if self.config.metrics:
+            self._spawn(self._keep_collecting())
+
+    def has_workers(self) -> bool:
+        return any(child.responsive and not child.draining for child in self._children)
+
+    def take(self, client: socket.socket) -> bool:
+        ending = self._ending.is_set()
+        able = (c for c in self._children if c.responsive and (ending or not c.draining))
+        return any(child.hand(client, ending) for child in sorted(able, key=Child.load))
+
+    async def adopt(self, policies: Policies) -> None:
+        """Only the parent reads the files, so a new worker too gets the last good set."""
+        self._policies = policies
+        self._totals.named = {name for t in policies.tenants.values() for name in t.routes}
+        await self._connections.recount(policies)
+        for child in self._children:
+            child.outdated.set()
+
+    def reload_certificates(self) -> None:
+        self._tell_all(m.ReloadCertificates())
+
+    async def snapshot(self, own: Source) -> Snapshot:
+        await self._collect()
+        return await self._totals.add_up(await own())
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        self._ending.set()
+        self._tell_all(m.Drain())
+        await wait_for(lambda: hurry.is_set() or self._all_gone(), self.config.drain_timeout)
+
+    async def stop(self) -> None:
+        self._ending.set()
+        self._tell_all(m.Drain())
+        self._tell_all(m.Hurry())
+        await wait_for(lambda: not any(c.responsive for c in self._children), MAX_STOP_TIME)
+        for child in self._children:
+            child.kill()
+        await asyncio.gather(*self._keepers)
+        await wait_for(lambda: not self._cancels, _MAX_ANSWER_WAIT)
+        for task in (*self._tasks, *self._cancels):
+            task.cancel()
+
+    def _all_gone(self) -> bool:
+        return all(keeper.done() for keeper in self._keepers)
+
+    def _tell_all(self, message: m.Message) -> None:
+        for child in self._children:
+            child.channel.send(message)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _keep(self) -> None:
+        """Keeps one worker running."""
+        backoff = 0.0
+        while not self._ending.is_set():
+            began = monotonic()
+            fields: dict[str, object]
+            try:
+                child = Child(self._receive)
+            except OSError as error:
+                fields = {"cause": error.strerror}
+            else:
+                fields = {"pid": child.process.pid, "status": await self._run(child)}
+            if self._ending.is_set():
+                return
+            self._deaths += 1
+            steady = monotonic() - began > _STEADY_AFTER
+            backoff = 0.0 if steady else min(max(backoff * 2, _FIRST_BACKOFF), _MAX_BACKOFF)
+            fields["after_ms"] = round(backoff * 1000)
+            log.error("a worker ended; starting another", extra={"fields": fields})
+            await wait_for(self._ending.is_set, backoff)
+
+    async def _run(self, child: Child) -> int:
+        await child.connect()
+        if self._ending.is_set():
+            child.kill()
+        child.channel.send(self._start)
+        self._children.add(child)
+        self._totals.join(child.share)
+        updating = self._spawn(self._keep_updated(child))
+        await child.channel.closed.wait()
+        updating.cancel()
+        self._children.remove(child)
+        self._totals.leave(child.share)
+        child.reported.set()
+        committing = set(child.committing)
+        for number, lease in list(child.leases.items()):
+            if lease.key not in committing:
+                self._stop_backend(lease)
+            self._release(child, number)
+        return await child.reap()
+
+    async def _keep_updated(self, child: Child) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                child.outdated.clear()
+                await child.channel.send_all(map(m.Policy, self._policies.tenants.values()))
+                ticket = child.channel.ticket()
+                await child.channel.ask(ticket, m.Adopt(ticket))
+                child.ready = True
+                await child.outdated.wait()
+
+    def _stop_backend(self, lease: Lease) -> None:
+        """Postgres does not notice a closed socket while it works."""
+        if lease.seat is None or lease.route is None or not lease.key:
+            return
+        if self._policies.for_login(lease.seat.user, lease.seat.database).mode is Mode.ENFORCE:
+            cancel = self._canceller.cancel(lease.route, lease.key, lambda: True, lambda: True)
+            task = asyncio.create_task(cancel)
+            self._cancels.add(task)
+            task.add_done_callback(self._cancels.discard)
+
+    def _receive(self, child: Child, message: m.Message) -> None:
+        match message:
+            case m.Greeted():
+                child.greeting -= 1
+            case m.Admit():
+                child.leases[message.ticket] = Lease()
+                self._spawn(self._admit(child, message))
+            case m.Opened(number, key, route):
+                child.leases[number].key, child.leases[number].route = key, route
+                self._owners[key] = child
+            case m.Release(number):
+                self._release(child, number)
+            case m.Cancel():
+                self._spawn(self._pass_cancel(child.channel, message))
+            case m.Alive(draining, committing):
+                child.heard_at, child.draining, child.committing = monotonic(), draining, committing
+            case m.Counted(counts):
+                self._totals.count(child.share, counts)
+            case m.Reported(snapshot):
+                child.share.complete(snapshot)
+                child.reported.set()
+
+    async def _admit(self, child: Child, asked: m.Admit) -> None:
+        try:
+            seat = await self._connections.admit(asked.user, asked.database)
+        except TooManyConnections as refusal:
+            child.channel.send(m.Reply(asked.ticket, str(refusal)))
+            return
+        if lease := child.leases.get(asked.ticket):
+            lease.seat = seat
+            child.channel.send(m.Reply(asked.ticket, None))
+        else:  # the login or the worker ended meanwhile
+            self._connections.release(seat)
+
+    def _release(self, child: Child, number: int) -> None:
+        lease = child.leases.pop(number)
+        self._connections.release(lease.seat)
+        if self._owners.get(lease.key) is child:
+            del self._owners[lease.key]
+
+    async def _pass_cancel(self, asker: Channel, asked: m.Cancel) -> None:
+        route: Route | None = None
+        if owner := self._owners.get(asked.key):
+            ticket = owner.channel.ticket()
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(_MAX_ANSWER_WAIT):
+                    route = await owner.channel.ask(ticket, m.Cancel(ticket, asked.key))
+        asker.send(m.Reply(asked.ticket, route))
+
+    async def _keep_collecting(self) -> None:
+        while True:
+            await asyncio.sleep(_COLLECT_EVERY)
+            await self._collect()
+            await self._totals.compact()
+
+    async def _collect(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_MAX_ANSWER_WAIT * 2):
+                await asyncio.gather(*(_report(c) for c in self._children if c.responsive))
+
+
+async def _report(child: Child) -> None:
+    await child.reported.wait()  # an earlier one would miss what has happened since
+    if child.channel.closed.is_set():
+        return
+    if child.reported.is_set():
+        child.reported.clear()
+        child.channel.send(m.Report())
+    await child.reported.wait()

@@ -1,0 +1,185 @@
+"""A worker process: a Proxy that gets its clients, policies and seats from its parent."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Final
+
+import uvloop
+
+from pgdeadline.net.connections import Connections, Seat, TooManyConnections
+from pgdeadline.net.reload import index
+from pgdeadline.net.server import MAX_STOP_TIME, Proxy
+from pgdeadline.net.status import Status
+from pgdeadline.net.upstream import Route
+from pgdeadline.net.workers import messages as m
+from pgdeadline.net.workers.channel import Channel
+from pgdeadline.observe.logs import set_up_logging
+from pgdeadline.policy.tenant import Tenant
+
+_ALIVE_EVERY: Final = 0.25
+_MAX_CANCEL_WAIT: Final = 2.0  # then Postgres gets the cancel all the same
+
+
+class _ParentsConnections(Connections):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+        self._numbers: dict[Seat, int] = {}
+
+    async def admit(self, user: str, database: str) -> Seat:
+        number = self._channel.ticket()
+        try:
+            if refusal := await self._channel.ask(number, m.Admit(number, user, database)):
+                raise TooManyConnections(refusal)
+        except BaseException:
+            self._channel.send(m.Release(number))
+            raise
+        seat = Seat(user, database, "")
+        self._numbers[seat] = number
+        return seat
+
+    def release(self, seat: Seat | None) -> None:
+        if seat is not None and seat in self._numbers:
+            self._channel.send(m.Release(self._numbers.pop(seat)))
+
+    def opened(self, seat: Seat | None, key: bytes, route: Route) -> None:
+        if seat is not None:
+            self._channel.send(m.Opened(self._numbers[seat], key, route))
+
+    def greeted(self) -> None:
+        self._channel.send(m.Greeted())
+
+    async def cancel_elsewhere(self, key: bytes) -> Route | None:
+        route: Route | None = None
+        ticket = self._channel.ticket()
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_MAX_CANCEL_WAIT):
+                route = await self._channel.ask(ticket, m.Cancel(ticket, key))
+        return route
+
+
+class Worker:
+    _proxy: Proxy
+    _status: Status
+
+    def __init__(self, clients: socket.socket) -> None:
+        self._clients = clients
+        self._channel = Channel(self._receive)
+        self._connections = _ParentsConnections(self._channel)
+        self._tenants: list[Tenant] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._started = False
+        self._drain, self._hurry = asyncio.Event(), asyncio.Event()
+
+    async def run(self, link: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._drain.set)
+        await loop.connect_accepted_socket(lambda: self._channel, link)
+        self._spawn(self._follow_parent())
+        await self._drain.wait()
+        if self._started:
+            self._say_alive()
+            while self._take_client():
+                pass
+            await self._proxy.drain(self._hurry)
+            await self._proxy.stop()
+
+    async def _follow_parent(self) -> None:
+        await self._channel.closed.wait()
+        self._drain.set()
+        self._hurry.set()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _receive(self, message: m.Message) -> None:
+        match message:
+            case m.Cancel(ticket, key):
+                self._channel.send(m.Reply(ticket, self._proxy.client_cancelled(key)))
+            case m.Start():
+                self._start(message)
+            case m.Policy(tenant):
+                self._tenants.append(tenant)
+            case m.Adopt(ticket):
+                self._spawn(self._adopt(ticket, self._tenants))
+                self._tenants = []
+            case m.ReloadCertificates():
+                self._proxy.reload_certificates()
+            case m.Report():
+                self._spawn(self._report())
+            case m.Drain():
+                self._drain.set()
+            case m.Hurry():
+                self._hurry.set()
+
+    def _start(self, start: m.Start) -> None:
+        set_up_logging(start.log_format, start.log_level)
+        self._proxy = Proxy(start.config, self._connections)
+        self._proxy.keep_house()
+        self._status = Status(self._proxy.tally, self._proxy.sessions)
+        self._started = True
+        gc.freeze()
+        self._clients.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._clients.fileno(), self._take_client)
+        self._spawn(self._stay_alive())
+
+    def _take_client(self) -> bool:
+        try:
+            data, fds, _, _ = socket.recv_fds(self._clients, 1, 1)
+        except BlockingIOError:
+            return False
+        if fds:
+            self._proxy.take(socket.socket(fileno=fds[0]), data == m.LATE)
+        elif data:  # out of descriptors, so the kernel closed it
+            self._connections.greeted()
+        else:
+            asyncio.get_running_loop().remove_reader(self._clients.fileno())
+        return bool(data)
+
+    async def _stay_alive(self) -> None:
+        while True:
+            self._say_alive()
+            await asyncio.sleep(_ALIVE_EVERY)
+
+    def _say_alive(self) -> None:
+        committing = [s.key for s in self._proxy.sessions() if s.runs and s.runs[0].is_commit()]
+        self._channel.send(m.Alive(self._drain.is_set(), committing))
+
+    async def _adopt(self, ticket: int, tenants: list[Tenant]) -> None:
+        await self._proxy.adopt(await asyncio.to_thread(index, tenants))
+        self._channel.send(m.Reply(ticket, None))
+
+    async def _report(self) -> None:
+        snapshot = await self._status.snapshot()
+        await self._channel.send_all(map(m.Counted, snapshot["routes"]))
+        snapshot["routes"] = []
+        self._channel.send(m.Reported(snapshot))
+
+
+def _end_with_parent() -> None:
+    """For an event loop that is stuck. Standard input is a pipe that only the parent holds."""
+    os.read(0, 1)
+    time.sleep(MAX_STOP_TIME)
+    os._exit(1)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    link, clients = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
+    uvloop.run(Worker(clients).run(link))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The snapshots of workers that come and go, as one whose counters never fall."""
+
+import asyncio
+from typing import Final
+
+from pgdeadline.observe.snapshot import RouteCounts, Snapshot, merge
+from pgdeadline.session.tally import MAX_ROUTES, OTHER_ROUTES
+
+_CPU: Final = "process_cpu_seconds_total"
+
+
+class Share:
+    """What one worker last reported."""
+
+    def __init__(self) -> None:
+        self.last: Snapshot | None = None
+        self.arriving: list[RouteCounts] = []
+        self.folded: set[tuple[str, str]] = set()  # taking one out again would lower `other`
+
+    def complete(self, snapshot: Snapshot) -> None:
+        snapshot["routes"], self.arriving = self.arriving, []
+        self.last = snapshot
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.named: set[str] = set()  # the routes that policies name
+        self._shown: dict[str, set[str]] = {}  # by tenant: the others that keep their name
+        self._were_named: set[tuple[str, str]] = set()
+        self._living: set[Share] = set()
+        self._dead: list[Snapshot] = []
+        self._compacting = asyncio.Lock()
+
+    def join(self, share: Share) -> None:
+        self._living.add(share)
+
+    def leave(self, share: Share) -> None:
+        self._living.remove(share)
+        if share.last is not None:
+            last = share.last.copy()
+            last["connections"], last["running"] = {}, []
+            last["process"] = {name: n for name, n in last["process"].items() if name == _CPU}
+            self._dead.append(last)
+
+    def count(self, share: Share, counts: RouteCounts) -> None:
+        """Each worker keeps to MAX_ROUTES, but not to the same ones."""
+        key = (counts["tenant"], counts["route"])
+        if key in share.folded or not self._keeps_name(*key):
+            share.folded.add(key)
+            counts["route"] = OTHER_ROUTES
+        share.arriving.append(counts)
+
+    async def compact(self) -> None:
+        async with self._compacting:
+            if (count := len(self._dead)) > 1:
+                self._dead[:count] = [await merge(self._dead[:count])]
+
+    async def add_up(self, own: Snapshot) -> Snapshot:
+        return await merge([own, *self._dead, *(s.last for s in self._living if s.last)])
+
+    def _keeps_name(self, tenant: str, route: str) -> bool:
+        if route in self.named:
+            self._were_named.add((tenant, route))
+        if route in ("", OTHER_ROUTES) or (tenant, route) in self._were_named:
+            return True
+        shown = self._shown.setdefault(tenant, set())
+        if len(shown) < MAX_ROUTES:
+            shown.add(route)
+        return route in shown

@@ -1,0 +1,131 @@
+"""Several workers behave as one proxy, also when one of them is killed or stuck."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.helpers import SLEEP
+from tests.faults.helpers import frozen, refusal, wait_gone, wait_running
+from tests.support import wire
+from tests.support.postgres import VERSIONS
+from tests.support.wait import wait_until
+from tests.support.wire import query
+
+STATEMENTS = "pgdeadline_statements_total"
+
+
+@pytest.fixture
+def server(shared_postgres):
+    return shared_postgres(VERSIONS[0])
+
+
+@pytest.fixture
+def log_in(server, servers):
+    return lambda proxy: servers.enter_context(
+        wire.connect(proxy.host, proxy.port, "postgres", server.password)
+    )
+
+
+def sockets(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def answers(client):
+    client.send(query("SELECT 1"))
+    return not client.is_silent(0.5)
+
+
+def test_one_worker_is_one_process(server, start_proxy):
+    assert start_proxy(server).workers() == []
+
+
+@pytest.mark.parametrize("unix", [False, True])
+def test_workers_share_clients_and_metrics(server, start_proxy, log_in, tmp_path_factory, unix):
+    listen = tmp_path_factory.mktemp("s") if unix else "127.0.0.1:0"
+    proxy = start_proxy(server, "--workers", 2, "--listen", listen)
+    before = [sockets(pid) for pid in proxy.workers()]
+    clients = [log_in(proxy) for _ in range(6)]
+    wait_until(lambda: [sockets(pid) - 6 for pid in proxy.workers()] == before)
+    for number in range(300):  # neither worker sees 200 routes
+        clients[number % 2].run(f"SELECT 1 /*route='r{number}'*/")
+    metrics = proxy.metrics()
+    assert metrics.total(STATEMENTS, outcome="ok") == 300
+    assert metrics.total(STATEMENTS, route="other") == 100
+    assert metrics.total("pgdeadline_connections") == 6
+    assert metrics.total("process_open_fds") > sum(map(sockets, proxy.workers()))
+    for client in clients[:2]:
+        client.send(query(SLEEP))
+        wait_running(server, client.pid)
+    running = json.loads(proxy.get("/status")[1])["running"]
+    assert {each["backend_pid"] for each in running} == {client.pid for client in clients[:2]}
+
+
+def test_a_cancel_reaches_its_session_from_any_worker(server, start_proxy, log_in):
+    proxy = start_proxy(server, "--workers", 3)
+    client = log_in(proxy)  # cancels go to the two workers that have nothing to do
+    for _ in range(4):
+        client.send(query(SLEEP))
+        wait_running(server, client.pid)
+        client.cancel()
+        assert client.until().sqlstates == ["57014"]
+    assert proxy.metrics().total(STATEMENTS, outcome="client_cancel") == 4
+
+
+def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_path):
+    policy = tmp_path / "default.toml"
+    policy.write_text('[limits]\nconnections = 2\n[budget]\ndefault = "70s"')
+    proxy = start_proxy(server, "--workers", 2, "--policies", tmp_path)
+    clients = [log_in(proxy), log_in(proxy)]
+    assert refusal(proxy, server.password)["C"] == "53300"
+    policy.write_text('[limits]\nconnections = 2\n[budget]\ndefault = "2h"\nmargin = "1ms"')
+    proxy.process.send_signal(signal.SIGHUP)
+    for client in clients:
+        wait_until(lambda c=client: c.value("SELECT current_setting('statement_timeout')") == "2h")
+    policy.write_text("broken")
+    proxy.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: proxy.metrics().total("pgdeadline_policies_stale"))
+
+    victim, survivor = proxy.workers()
+    with frozen(victim):
+        kept, lost = sorted(clients, key=answers, reverse=True)
+    for client in clients:
+        client.until()
+    kept.run("BEGIN")
+    lost.send(query(SLEEP))
+    wait_running(server, lost.pid)
+    before = proxy.metrics()
+    assert before.total("pgdeadline_policy_loads_total") == 2
+    os.kill(victim, signal.SIGKILL)
+    wait_gone(server, lost.pid)
+    after = proxy.metrics()
+    for name in (STATEMENTS, "process_cpu_seconds_total"):
+        assert after.total(name) >= before.total(name) > 0
+    assert after.total("pgdeadline_connections") == 1
+    assert kept.query("COMMIT").commands == ["COMMIT"]
+
+    wait_until(lambda: len(set(proxy.workers()) - {victim}) == 2)
+    with frozen(survivor):
+        # A scrape does not hang on it, and by its end new clients go round it.
+        assert proxy.metrics().total(STATEMENTS) >= after.total(STATEMENTS)
+        assert log_in(proxy).value("SELECT current_setting('statement_timeout')") == "2h"
+        assert refusal(proxy, server.password)["C"] == "53300"
+
+
+def test_no_worker_outlives_its_parent(server, start_proxy, log_in):
+    proxy = start_proxy(server, "--workers", 2)
+    workers, client = proxy.workers(), log_in(proxy)
+    client.send(query(SLEEP))
+    wait_running(server, client.pid)
+    proxy.stop(signal.SIGKILL)
+    wait_until(lambda: all(map(has_ended, workers)))
+    wait_gone(server, client.pid)
