@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import ssl
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.e2e.helpers import SLEEP
 from tests.faults.helpers import frozen, refusal, wait_gone, wait_running
 from tests.support import wire
 from tests.support.postgres import VERSIONS
+from tests.support.tls import Pair, TlsClient
 from tests.support.wait import wait_until
 from tests.support.wire import query
 
@@ -129,3 +131,25 @@ def test_no_worker_outlives_its_parent(server, start_proxy, log_in):
     proxy.stop(signal.SIGKILL)
     wait_until(lambda: all(map(has_ended, workers)))
     wait_gone(server, client.pid)
+
+
+def test_every_worker_reloads_its_certificate(server, start_proxy, servers, tmp_path):
+    proxy = start_proxy(server, "--workers", 2, *Pair(tmp_path).flags)
+    expected = ssl.PEM_cert_to_DER_cert(Pair(tmp_path).cert.read_text())
+    proxy.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: proxy.log().count("reloaded the certificate") == 2)
+    clients = [servers.enter_context(TlsClient(proxy)) for _ in range(2)]
+    assert {client.socket.getpeercert(binary_form=True) for client in clients} == {expected}
+
+
+def test_a_worker_drains_by_itself_and_is_replaced(server, start_proxy, log_in):
+    proxy = start_proxy(server, "--workers", 2)
+    workers, client = proxy.workers(), log_in(proxy)
+    client.run("BEGIN")
+    for pid in workers:
+        os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: set(proxy.workers()) - set(workers))
+    assert log_in(proxy).value("SELECT 1") == "1"
+    assert client.query("COMMIT").commands == ["COMMIT"]
+    assert client.until_closed().sqlstates == ["57P01"]
+    wait_until(lambda: len(set(proxy.workers()) - set(workers)) == 2)
