@@ -50,7 +50,10 @@ def problems(text):
 def test_every_key(text):
     tenant = read(text)
     assert (tenant.users, tenant.databases) == (("shop_*",), ("shop", "shop_eu"))
-    assert (tenant.tenant_tags, tenant.limits) == (("customer-*",), TenantLimits(200, 600, inf))
+    assert (tenant.tenant_tags, tenant.limits) == (
+        ("customer-*",),
+        TenantLimits(200, idle_session=600),
+    )
     rule = rule_for(tenant, "", None)
     assert (rule.mode, rule.default, rule.max) == (Mode.OBSERVE, 2, 10)
     assert (rule.margin, rule.floor, rule.lock, rule.lock_share) == (0.05, 0.005, inf, 0.25)

@@ -36,6 +36,8 @@ class Host(Protocol):
 
     def ended(self, relay: "Relay") -> None: ...
 
+    def notify_decided(self) -> None: ...
+
 
 class Relay:
     """Also the protocol of the client's socket. It has no base class, so that it compiles well."""
@@ -61,6 +63,7 @@ class Relay:
         self._armed = inf
         self._timer: asyncio.Handle | None = None
         self._probe: asyncio.Handle | None = None
+        session.notify = self._wake
         client.set_protocol(cast(asyncio.Protocol, self))
         server.set_protocol(cast(asyncio.Protocol, _ServerLeg(self)))
 
@@ -146,7 +149,11 @@ class Relay:
         if overflow and session.draining and not session.client_gone:
             session.give_up(monotonic())
             self._client.abort()
+        if session.end is not None:
+            session.review_slots(monotonic())
         session.attention = False
+        if session.context.gates.decided:
+            self._host.notify_decided()  # at once, so that Postgres is never left idle
         for event in session.events:
             warn(event.message, event.fields)
         session.events.clear()
@@ -197,6 +204,9 @@ class Relay:
         # uvloop rounds to milliseconds, and would spin on a shorter delay.
         self._timer = self._loop.call_later(max(delay, 0.001) if delay > 0 else 0, self._tick)
 
+    def _wake(self) -> None:
+        self.report(self.session.tick)
+
     def _tick(self) -> None:
         self._armed, self._timer = inf, None
         self.report(self.session.tick)
@@ -229,6 +239,7 @@ class Relay:
                 transport.close()
         if end is End.RESET_AND_CANCEL and self.session.key:
             self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key))
+        self.session.notify = None
         self._host.ended(self)
 
     def _crash(self) -> None:
@@ -242,6 +253,8 @@ class Relay:
                 errors.fatal(errors.TRANSACTION_RESOLUTION_UNKNOWN, "internal error in pgdeadline")
             )
         self._close(session.end)
+        session.review_slots(monotonic())
+        self._host.notify_decided()
 
 
 def _reset(transport: asyncio.Transport) -> None:

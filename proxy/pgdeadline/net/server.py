@@ -59,6 +59,7 @@ class Proxy:
         self._connections = connections or Connections()
         self._seats: dict[Relay, Seat | None] = {}
         self._draining = False
+        self._notifying = False
 
     async def adopt(self, policies: Policies) -> None:
         self._context.policies = policies
@@ -68,6 +69,19 @@ class Proxy:
             relay.report(relay.session.tick)
             if number % _TICKED_AT_ONCE == 0:
                 await asyncio.sleep(0)
+
+    def notify_decided(self) -> None:
+        """Wakes the sessions whose wait for a slot is over. Each may free a slot in its turn."""
+        if self._notifying:
+            return
+        self._notifying = True
+        decided = self._context.gates.decided
+        try:
+            while decided:
+                if notify := decided.pop(0).notify:
+                    notify()
+        finally:
+            self._notifying = False
 
     async def start(self) -> Address:
         """Listens by itself, and returns where. Raises OSError."""

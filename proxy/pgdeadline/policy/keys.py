@@ -59,6 +59,10 @@ def _count(value: object) -> int | None:
     return int(_text(value))
 
 
+def _length(value: object) -> int | None:
+    return 0 if _text(value) == "0" else _count(value)
+
+
 def _switch(value: object) -> bool:
     if _text(value) not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
         raise ValueError("write true or false")
@@ -107,7 +111,15 @@ ROUTE: Final[Keys] = {"mode": _mode, **BUDGET}
 TABLES: Final[Mapping[str, Keys]] = {
     "match": {"user": _names, "database": _names},
     "budget": BUDGET,
-    "limits": {"connections": _count, "idle_session": _limit, "max_lifetime": _limit},
+    "limits": {
+        "connections": _count,
+        "concurrency": _count,
+        "queue": _length,
+        "queue_timeout": _limit,
+        "idle_session": _limit,
+        "max_lifetime": _limit,
+    },
+    "lock_retry": {"attempts": _count, "backoff": _span},
 }
 
 

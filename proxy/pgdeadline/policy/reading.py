@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from pgdeadline.policy.keys import ROUTE, TABLES, TOP, Keys, Share, show
 from pgdeadline.policy.rule import Mode, Rule
-from pgdeadline.policy.tenant import CEILINGS, Table, Tenant, TenantLimits
+from pgdeadline.policy.tenant import CEILINGS, LockRetry, Table, Tenant, TenantLimits
 
 MAX_FILE_BYTES: Final = 256 << 10
 MAX_ROUTES: Final = 2000
@@ -75,6 +75,11 @@ class _Reader:
         }
         budget = tables["budget"] | ({"mode": top["mode"]} if "mode" in top else {})
         self._check_order("[budget]", budget, {})
+        for key in ("queue", "queue_timeout"):
+            if tables["limits"].get(key) not in (None, inf) and not tables["limits"].get(
+                "concurrency"
+            ):
+                self._say(f"[limits] {key}", "nothing queues without concurrency: add that key")
         return Tenant(
             name,
             tables["match"].get("user", ()),
@@ -83,6 +88,7 @@ class _Reader:
             budget,
             dict(self._routes(top.get("routes", {}), budget)),
             TenantLimits(**tables["limits"]),
+            LockRetry(**tables["lock_retry"]) if "lock_retry" in top else None,
         )
 
     def _routes(self, given: dict[str, Any], budget: Table) -> Iterator[tuple[str, Table]]:

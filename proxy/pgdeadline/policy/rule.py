@@ -14,6 +14,16 @@ class Mode(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class Slots:
+    """One tenant's limit on what is inside Postgres at once."""
+
+    tenant: str
+    concurrency: int
+    queue: float
+    queue_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
 class Rule:
     tenant: str = "default"
     mode: Mode = Mode.ENFORCE
@@ -27,6 +37,9 @@ class Rule:
     idle_in_transaction: float = inf
     set_local: bool = True
     tag_application_name: bool = False
+    slots: tuple[Slots, ...] = ()  # the tagged tenant's, then the login's
+    lock_attempts: int = 1
+    lock_backoff: float = 0.0
     named_route: bool = False  # the policy names it, so metrics never count it as `other`
     plain: bool = True  # it enforces, and has nothing to do for a statement without tags
     origins: dict[str, str] = field(default_factory=dict)  # the table that gave each key

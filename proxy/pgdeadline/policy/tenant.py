@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from math import inf
 from typing import Any, Final
 
-from pgdeadline.policy.rule import Mode, Rule
+from pgdeadline.policy.rule import Mode, Rule, Slots
 
 # `mode` and the keys of [budget] that a table gives, as Rule's fields. The key `lock` gives both
 # `lock` and `lock_share`; switched off, they are both `inf`.
@@ -20,8 +20,17 @@ _NEED_A_LOOK: Final = ("default", "lock", *CEILINGS)
 @dataclass(frozen=True, slots=True)
 class TenantLimits:
     connections: int | None = None
+    concurrency: int | None = None
+    queue: int | None = None
+    queue_timeout: float = inf
     idle_session: float = inf
     max_lifetime: float = inf
+
+
+@dataclass(frozen=True, slots=True)
+class LockRetry:
+    attempts: int | None = 5
+    backoff: float = 0.2
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,6 +42,7 @@ class Tenant:
     budget: Table = field(default_factory=dict)
     routes: Mapping[str, Table] = field(default_factory=dict)
     limits: TenantLimits = TenantLimits()
+    lock_retry: LockRetry | None = None
 
     @property
     def mode(self) -> Mode:
@@ -61,8 +71,18 @@ def rule_for(login: Tenant, route: str, tagged: Tenant | None) -> Rule:
         if (table := tenant.route_table(route)) is not None:
             named |= table == route
             _add(values, origins, tenant.routes[table], f'{file} [routes."{table}"]')
+        if tenant.lock_retry is not None:
+            values["lock_attempts"] = tenant.lock_retry.attempts or 1
+            values["lock_backoff"] = tenant.lock_retry.backoff
+        limits = tenant.limits
+        if limits.concurrency is not None:
+            queue = inf if limits.queue is None else limits.queue
+            slots = Slots(tenant.name, limits.concurrency, queue, limits.queue_timeout)
+            values["slots"] = (slots, *values.get("slots", ()))
     plain = (
         values["mode"] is Mode.ENFORCE
+        and "slots" not in values
+        and "lock_attempts" not in values
         and all(values.get(key, inf) == inf for key in _NEED_A_LOOK)
         and not values.get("tag_application_name")
     )

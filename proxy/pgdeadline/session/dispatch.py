@@ -10,9 +10,9 @@ from typing import Final
 
 from pgdeadline.policy.budget import Budget, Transaction, budget_for, inherited_budget
 from pgdeadline.policy.rule import Mode
-from pgdeadline.session import inject, requests, retire, rolled_back, wording
+from pgdeadline.session import admission, inject, lock_retry, requests, retire, rolled_back, wording
 from pgdeadline.session.limits import NONE
-from pgdeadline.session.prepared import MAX_NAMES, with_prepared_tags
+from pgdeadline.session.prepared import MAX_NAMES, TEXT_KEPT, with_prepared_tags
 from pgdeadline.session.refuse import refuse
 from pgdeadline.session.requests import first_command, wait
 from pgdeadline.session.run import NOTHING, Carrier, Copy, Purpose, Run
@@ -38,7 +38,21 @@ _TOO_MANY_NAMES: Final = errors.error(
 
 def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     """False if the request has to wait. It is then read and offered again."""
+    if s.slot_used:
+        admission.review(s, now)
+    done = _dispatch(s, run, message, now)
+    if done:
+        s.retry = None
+        if s.tickets and not s.slot_used:
+            admission.note_wait(s, now)
+    return done
+
+
+def _dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     runs = s.runs
+    if s.retry is not None and now < s.retry.at and s.refusal is None:
+        s.wake(s.retry.at)
+        return wait(s)
     if s.cancel_in_flight or (runs and _runs_alone(s, run)):
         return wait(s)
     changes = s.retire_at <= now or s.policies is not s.context.policies
@@ -74,7 +88,9 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
 
     budget = run.budget
     careful = budget is not None or s.limits.applied != NONE or run.name != b""
-    if runs and not _may_follow(s, run, careful):
+    rule = run.rule
+    gated = rule is not None and bool(rule.slots) and admission.needs_slot(s, run)
+    if runs and (gated or not _may_follow(s, run, careful)):
         return wait(s)
     if (
         statement.tags is not None
@@ -87,7 +103,12 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
         s.to_client.append(errors.warning(f"pgdeadline: {statement.tags.problem}"))
 
     left = inf if budget is None else budget.left(run.started or now, now)
-    if (budget is not None and left < budget.rule.floor) or _may_be_refused(s, run, now):
+    expired = budget is not None and left < budget.rule.floor
+    if gated and rule is not None and not expired and s.refusal is None and run.error is None:
+        admitted = admission.admit(s, run, rule, now)
+        if not admitted and s.refusal is None:
+            return wait(s)
+    if expired or _may_be_refused(s, run, now):
         refusal, outcome = _refusal(s, run, left, now)
         if refusal is not None:
             if s.in_block and run.executes and not runs:
@@ -99,6 +120,8 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     tags = statement.tags
     if tags is not None and tags.deadline is not None and not statement.takes_snapshot:
         message = message if run.passive else inject.without_comments(run, message)
+    if budget is not None and budget.rule.lock_attempts > 1 and lock_retry.may_retry(s, run):
+        run.retries, run.replay, run.begin_text = True, message, s.begin_text
     ahead = len(s.to_server)
     if s.rolled_back is not None:
         rolled_back.revive(s, s.rolled_back, run)
@@ -111,12 +134,17 @@ def dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     if s.close_unnamed:
         requests.close_unnamed(s, run, ahead)
 
+    if s.retry is not None:
+        run.attempt = s.retry.attempts
+        run.hidden += s.retry.repeated
+        run.replies -= s.retry.repeated
     s.turn = None
     run.in_block = s.in_block
     run.transaction = s.transaction if first_command(run) in _ENDS else transaction
     requests.mirror(s, run)
     if run.executes:
         s.transaction = transaction
+        s.begin_text = b"" if s.in_block or not statement.in_block_after else _lone_begin(run)
         if statement.tags is not None and statement.tags.problem is not None:
             s.context.tally.bad_tags += 1
         if statement.in_block_after is not None or first_command(run) is Command.ROLLBACK_TO:
@@ -169,6 +197,8 @@ def _may_follow(s: State, run: Run, careful: bool) -> bool:
         if prepared is not None and prepared.pending and run.parses is None:
             return False  # if its Parse is skipped, the name means another statement
         # Behind a pooler a cancel needs our link alive, and then only one unit can be stopped.
+        if s.tickets:
+            return False  # it may be the end of the transaction that has the slot
         return not (careful or before is not None or (s.pooled and not run.passive))
     if before is None and not careful:
         return True
@@ -187,6 +217,11 @@ def _may_follow(s: State, run: Run, careful: bool) -> bool:
     )
 
 
+def _lone_begin(run: Run) -> bytes:
+    whole = len(run.text) < TEXT_KEPT
+    return run.text if whole and run.statement.commands == (Command.BEGIN,) else b""
+
+
 def _is_instant(run: Run) -> bool:
     return run.closes is not None or first_command(run) in _INSTANT
 
@@ -202,7 +237,7 @@ def _apply_rules(s: State, run: Run, now: float) -> Transaction:
     if statement.tags is not None:
         transaction = requests.with_tags(s, transaction, statement.tags, turn)
     run.route = route = transaction.route or s.route
-    rule = s.policies.rule(s.tenant, route, transaction.tenant)
+    run.rule = rule = s.policies.rule(s.tenant, route, transaction.tenant)
     run.series = s.context.tally.series(rule.tenant, route, rule.named_route)
     run.passive = rule.mode is not Mode.ENFORCE
     if rule.mode is not Mode.OFF:
@@ -231,7 +266,7 @@ def _turn(s: State, run: Run, now: float) -> float:
         and now - parse.ended < _SAME_CALL
     ):
         turn -= parse.ended - parse.started
-    return now if now - turn < _FREE_WAIT else turn
+    return now if now - turn < _FREE_WAIT and not s.tickets else turn
 
 
 def _first_series(s: State) -> Series:

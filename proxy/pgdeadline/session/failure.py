@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgdeadline.session import outcomes, requests, watchdog, wording
+from pgdeadline.session import lock_retry, outcomes, requests, watchdog, wording
 from pgdeadline.session.run import Carrier, Copy, Purpose, Run
 from pgdeadline.session.state import State
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, LOCK_TIMEOUT, TIMEOUT
@@ -51,7 +51,7 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
     s.close_unnamed |= run.borrows_unnamed and run.hidden != 0
     if run.hidden and fields.get(CODE) == errors.INSUFFICIENT_PRIVILEGE:
         s.limits.may_call = False
-        if run.replay is not None:
+        if run.replay is not None and not run.in_block:
             run.purpose = Purpose.REPLAY
             requests.undo(s, run)
             return b""
@@ -64,6 +64,10 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
             message = _unshifted(message, run.shift)
             fields = errors.read_fields(message)
         reply = explain(s, run, fields, message, now)
+    if run.outcome == LOCK_TIMEOUT and not run.hidden and s.limits.ours(1, run.limits[1]):
+        notice = lock_retry.on_lock_timeout(s, run, fields, now)
+        if notice is not None:
+            return notice
     if run.hidden and run.carrier is Carrier.QUERY:
         # The client's Query follows and meets a failed transaction. This error is its answer.
         run.error = reply

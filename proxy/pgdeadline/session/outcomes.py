@@ -7,6 +7,7 @@ from pgdeadline.session.run import Run
 from pgdeadline.session.state import State, Stopped
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED, OK, OUTCOMES, SHED, TIMEOUT
 from pgdeadline.sql.statement import Kind
+from pgdeadline.wire import errors
 
 MAX_LOGGED_TEXT: Final = 2048
 _SQLSTATES: Final = {"timeout": "57014", "expired": "57014", "lock_timeout": "55P03"}
@@ -42,7 +43,7 @@ def count(s: State, run: Run, now: float, sqlstate: str = "") -> None:
 
 def count_unfinished(s: State, outcome: int, now: float, sqlstate: str = "") -> None:
     """The session is ending under these."""
-    for run in s.runs:
+    for run in s.runs if s.queued is None else [s.queued]:
         counted = run.subject or run
         counted.started = counted.started or now
         so_far = counted.outcome
@@ -55,6 +56,8 @@ def _stopped(s: State, run: Run, tenant: str, elapsed: float, sqlstate: str) -> 
     budget = run.budget
     transaction = run.transaction if budget is None else budget.transaction
     cause = OUTCOMES[run.outcome]
+    if run.outcome == SHED and s.refusal is not None:
+        sqlstate = errors.read_fields(s.refusal[0])[errors.CODE].decode()
     return Stopped(
         tenant=tenant,
         route=run.route,

@@ -42,6 +42,10 @@ def _answered(s: State, run: Run, now: float) -> bytes:
         s.inbox.put_back(run.replay or b"")
         s.read_ahead = s.reader = None
         s.turn, s.held = run.started, True
+        if s.retry is not None and s.status != IDLE:
+            s.begin_text, s.tagged_name = s.retry.begin, b""
+            anew = requests.own_run(Purpose.CHAIN)
+            requests.send_own(s, anew, (b"ROLLBACK", s.retry.begin), now)
     elif purpose is Purpose.SETTLE and subject is not None:
         if run.rows:
             s.limits.read_own(run.rows[0])

@@ -5,6 +5,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget, Transaction
+from pgdeadline.policy.rule import Rule
 from pgdeadline.session.limits import NONE, Pair
 from pgdeadline.session.prepared import Prepared
 from pgdeadline.session.tally import OK, Series
@@ -24,8 +25,8 @@ class Purpose(Enum):
     ABSORB = auto()  # the same, sent with the statement so that a pooler keeps the two together
     FENCE = auto()  # finds out which Syncs a failed COPY has ignored
     ROLL_BACK = auto()
-    CHAIN = auto()  # the BEGIN that ROLLBACK AND CHAIN owes after our own rollback
-    REPLAY = auto()  # the client's, but ours failed ahead of it: it is to be sent again
+    CHAIN = auto()  # begins the client's transaction anew: for ROLLBACK AND CHAIN, or a retry
+    REPLAY = auto()  # the client's, but it did nothing and is to be sent again
 
 
 class Carrier(Enum):
@@ -84,7 +85,11 @@ class Run:
     in_block: bool = False
     completed: int = 0  # commands, counted only if one of them ends the transaction
     replay: bytes | None = None
+    retries: bool = False  # after a lock timeout
+    attempt: int = 0  # how many came before this one
+    begin_text: bytes = b""
     # Its clock.
+    rule: Rule | None = None  # None where it is plain
     budget: Budget | None = None
     passive: bool = False  # its policy only observes, or is off
     watched: Budget | None = None  # the budget that it would have had

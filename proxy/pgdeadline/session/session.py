@@ -12,7 +12,7 @@ server through errors; `watchdog` steps in when time runs out or the client leav
 
 from math import inf
 
-from pgdeadline.session import backend, frontend, retire, watchdog, wording
+from pgdeadline.session import admission, backend, frontend, retire, watchdog, wording
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import ProtocolError
@@ -26,6 +26,7 @@ class Session(State):
                 self.attention = True  # the caller bounds the inbox
             else:
                 frontend.pump(self, now)
+                self.review_slots(now)
 
     def server_data(self, data: bytes, now: float) -> None:
         if self.end is None:
@@ -37,6 +38,7 @@ class Session(State):
                 self.to_client.clear()
             if self.held or self.client_gone:
                 self._go_on(now)
+            self.review_slots(now)
 
     def tick(self, now: float) -> None:
         self.wake_at = inf
@@ -49,11 +51,17 @@ class Session(State):
             if reloaded and self.between_transactions() and self.turn is None:
                 self.adopt_policies(now)
             retire.tick(self, now)
+        self.review_slots(now)
+
+    def review_slots(self, now: float) -> None:
+        """Call this too once `end` is set, by whatever way."""
+        if self.tickets:
+            admission.review(self, now)
 
     def client_closed(self, now: float) -> None:
         """Nothing more will come from the client."""
         if self.end is None and not self.client_gone:
-            if frontend.holds_terminate(self):
+            if self.queued is None and frontend.holds_terminate(self):
                 watchdog.start_grace(self, now)
             else:
                 watchdog.abandon(self, now)
@@ -74,6 +82,7 @@ class Session(State):
 
     def client_cancelled(self, now: float) -> None:
         watchdog.client_cancelled(self)
+        self.wake(now)
 
     def drain(self, now: float) -> None:
         """The proxy is exiting. The session ends as soon as it is between transactions."""

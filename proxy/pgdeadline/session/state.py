@@ -1,11 +1,14 @@
 """Everything that the parts of a session share. `session.py` explains how they fit together."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
+from random import Random
 
 from pgdeadline.policy.budget import Transaction
+from pgdeadline.policy.gate import Gatekeeper, Gates, Ticket
 from pgdeadline.policy.policies import Policies
 from pgdeadline.session.limits import Limits
 from pgdeadline.session.login import Login
@@ -29,6 +32,8 @@ class Context:
     goodbye_grace: float = 0.25
     epoch: float = 0.0  # Unix time minus `now`, which the caller keeps fresh
     pooled: bool = False  # one made-up key in a thousand looks real, so we remember the others
+    gates: Gatekeeper = field(default_factory=Gates)
+    random: Callable[[], float] = field(default_factory=lambda: Random().random)  # for jitter
     tally: Tally = field(default_factory=Tally)
     policies: Policies = field(default_factory=Policies)  # replaced by a reload
 
@@ -57,6 +62,16 @@ class RolledBack:
     error: bytes
     status: int  # as the client sees it
     begin: bytes = b"BEGIN"  # starts one like it, for ROLLBACK AND CHAIN
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """The next statement in the inbox has had attempts that got no lock."""
+
+    attempts: int
+    at: float
+    repeated: int  # replies that the client has had already
+    begin: bytes  # the BEGIN of its transaction, if it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +169,13 @@ class State:
         self.transaction: Transaction | None = None
         self.rolled_back: RolledBack | None = None
         self.last_timed: Run | None = None
+
+        self.tickets: list[Ticket] = []
+        self.slot_used = False  # the statement that took them has been sent or refused
+        self.queued: Run | None = None
+        self.notify: Callable[[], None] | None = None  # the caller's way to have `tick` called
+        self.begin_text = b""  # a BEGIN that nothing has followed yet
+        self.retry: Retry | None = None
 
         self.cancel_in_flight = False
         self.stopped: Run | None = None  # what we last cancelled in this unit

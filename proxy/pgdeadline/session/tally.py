@@ -23,6 +23,7 @@ DURATIONS: Final = [
 ]
 SHARES: Final = [0.1, 0.25, 0.5, 0.75, 0.9, 1.0]
 OVERRUNS: Final = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5]
+WAITS: Final = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0]
 MAX_ROUTES: Final = 200  # for each tenant, besides those that its policy names
 OTHER_ROUTES: Final = "other"
 
@@ -66,6 +67,8 @@ class Tally:
         self._unnamed: dict[str, int] = {}  # how many of MAX_ROUTES each tenant has used
         self.loop_lag = Histogram(OVERRUNS)
         self.overrun = Histogram(OVERRUNS)  # how far past its deadline work stopped
+        self.queue_waits: dict[str, Histogram] = {}  # by tenant
+        self.lock_retries = 0
         self.bad_tags = 0
         self.lock_budgets_skipped = 0
         self.transactions_rolled_back = 0
@@ -90,3 +93,8 @@ class Tally:
                 self._unnamed[tenant] = used + 1
             series = routes[route] = Series(tenant, route)
         return series
+
+    def queue_wait(self, tenant: str) -> Histogram:
+        if tenant not in self.queue_waits:
+            self.queue_waits[tenant] = Histogram(WAITS)
+        return self.queue_waits[tenant]

@@ -3,6 +3,7 @@
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
+from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.session.run import Run
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
@@ -43,6 +44,24 @@ def expired(run: Run, budget: Budget, left: float) -> bytes:
         "The statement was not run."
     )
     return errors.error(errors.QUERY_CANCELED, STATEMENT_TIMEOUT, detail, hint)
+
+
+def shed(run: Run, ticket: Ticket, now: float) -> bytes:
+    """For a statement that gets no slot."""
+    slots = ticket.slots
+    where = f"({whose(slots.tenant, run.route)}). The statement was not run."
+    if ticket.verdict is Verdict.HOPELESS and run.budget is not None:
+        detail = (
+            f"pgdeadline: the {duration(max(0.0, ticket.due - now))} left of the budget from "
+            f"{run.budget.source(run.started)} is less than the route's recent runs took {where}"
+        )
+        return errors.error(errors.QUERY_CANCELED, STATEMENT_TIMEOUT, detail)
+    if ticket.verdict is Verdict.WAITING:
+        why = f"no slot came free within the queue_timeout of {duration(slots.queue_timeout)}"
+    else:
+        why = f"the queue of {slots.queue:g} is full"
+    detail = f"pgdeadline: {why}, at a concurrency of {slots.concurrency} {where}"
+    return errors.error(errors.INSUFFICIENT_RESOURCES, "the database is too busy", detail)
 
 
 def timed_out(fields: Fields, run: Run, budget: Budget) -> bytes:

@@ -11,6 +11,7 @@ MESSAGE: Final = b"M"
 DETAIL: Final = b"D"
 HINT: Final = b"H"
 POSITION: Final = b"P"
+CONTEXT: Final = b"W"
 ROUTINE: Final = b"R"
 
 WARNING: Final = b"01000"
@@ -20,6 +21,7 @@ FEATURE_NOT_SUPPORTED: Final = b"0A000"
 IDLE_IN_TRANSACTION_TIMEOUT: Final = b"25P03"
 INVALID_AUTHORIZATION: Final = b"28000"
 INSUFFICIENT_PRIVILEGE: Final = b"42501"
+INSUFFICIENT_RESOURCES: Final = b"53000"
 TOO_MANY_CONNECTIONS: Final = b"53300"
 PROGRAM_LIMIT_EXCEEDED: Final = b"54000"
 LOCK_NOT_AVAILABLE: Final = b"55P03"
@@ -58,6 +60,10 @@ def fatal(code: bytes, message: str, detail: str = "", hint: str = "") -> bytes:
 
 def warning(message: str) -> bytes:
     return write_fields(_fields(b"WARNING", WARNING, message, "", ""), notice=True)
+
+
+def notice(message: str) -> bytes:
+    return write_fields(_fields(b"NOTICE", b"00000", message, "", ""), notice=True)
 
 
 def _fields(severity: bytes, code: bytes, message: str, detail: str, hint: str) -> Fields:

@@ -1,0 +1,176 @@
+"""Who gets a tenant's next slot in Postgres.
+
+First come, first served, until work starts to miss its deadline in the queue. From then on that
+order would start everything just too late, so whatever has little time left steps aside, and gets
+only the slots that nothing else wants.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from enum import Enum, auto
+from math import inf
+from typing import Final, Protocol
+
+from pgdeadline.policy.rule import Slots
+
+MAX_ESTIMATES: Final = 1000  # routes of one tenant; past this they start afresh
+_SAMPLES: Final = 32
+_MIN_SAMPLES: Final = 3
+# Without a run for this long, the next one goes ahead whatever the estimate, and renews it.
+_STALE_AFTER: Final = 1.0
+_OVERLOAD_LASTS: Final = 1.0
+
+
+class Verdict(Enum):
+    WAITING = auto()
+    ADMITTED = auto()
+    QUEUE_FULL = auto()
+    HOPELESS = auto()  # it has less time left than its route's recent runs took
+    LEFT = auto()
+
+
+class Ticket:
+    """One transaction's claim to a slot. It carries the limits, which is how a reload gets in."""
+
+    def __init__(self, slots: Slots, route: str, since: float, due: float) -> None:
+        self.slots = slots
+        self.route = route
+        self.since = since
+        self.due = due
+        self.verdict = Verdict.WAITING
+        self.admitted_at = 0.0
+        self.ran = False  # it reached Postgres, so its time there is a sample
+        self.notify: Callable[[], None] | None = None  # for whoever empties `Gates.decided`
+
+
+class _Estimate:
+    def __init__(self) -> None:
+        self.samples: deque[float] = deque(maxlen=_SAMPLES)
+        self.last_run = -inf
+        self.low = self.high = 0.0
+
+    def add(self, seconds: float, now: float) -> None:
+        self.samples.append(seconds)
+        self.last_run = now
+        ordered = sorted(self.samples)
+        # A route mixes quick statements with slow ones. Only its quickest is grounds to refuse.
+        self.low = ordered[0] if len(ordered) >= _MIN_SAMPLES else 0.0
+        self.high = ordered[len(ordered) * 9 // 10]
+
+
+class Gate:
+    """One tenant's slots and queue."""
+
+    def __init__(self, decided: list[Ticket]) -> None:
+        self.concurrency = 1
+        self.in_use = 0
+        self._decided = decided
+        self._waiting: OrderedDict[Ticket, None] = OrderedDict()
+        self._aside: OrderedDict[Ticket, None] = OrderedDict()
+        self._estimates: dict[str, _Estimate] = {}
+        self._overloaded_until = -inf
+
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._aside)
+
+    def enter(self, ticket: Ticket, now: float) -> None:
+        self.concurrency = ticket.slots.concurrency
+        self._fill(now)
+        if self._is_hopeless(ticket, now):
+            ticket.verdict = Verdict.HOPELESS
+        elif self.in_use < self.concurrency:
+            self._admit(ticket, now)
+        elif self.waiting() < ticket.slots.queue:
+            self._waiting[ticket] = None
+        elif self._aside:
+            self._decide(self._aside.popitem(last=False)[0], Verdict.QUEUE_FULL)
+            self._waiting[ticket] = None
+        else:
+            ticket.verdict = Verdict.QUEUE_FULL
+
+    def leave(self, ticket: Ticket, now: float) -> None:
+        """Whatever its verdict, and any number of times."""
+        verdict, ticket.verdict = ticket.verdict, Verdict.LEFT
+        waited = verdict is Verdict.WAITING or ticket.admitted_at > ticket.since
+        if waited and verdict is not Verdict.LEFT and ticket.due - now < 0.005:
+            self._overloaded_until = now + _OVERLOAD_LASTS
+        if verdict is Verdict.WAITING:
+            self._waiting.pop(ticket, None)
+            self._aside.pop(ticket, None)
+        elif verdict is Verdict.ADMITTED:
+            self.in_use -= 1
+            if ticket.ran:
+                self._estimate(ticket.route).add(now - ticket.admitted_at, now)
+            self._fill(now)
+
+    def _fill(self, now: float) -> None:
+        while self.in_use < self.concurrency and (self._waiting or self._aside):
+            if self._waiting:
+                ticket = self._waiting.popitem(last=False)[0]
+                if now < self._overloaded_until and not self._has_time(ticket, now):
+                    self._aside[ticket] = None
+                    continue
+            else:
+                ticket = self._aside.popitem()[0]
+            if self._is_hopeless(ticket, now):
+                self._overloaded_until = now + _OVERLOAD_LASTS
+                self._decide(ticket, Verdict.HOPELESS)
+            else:
+                self._admit(ticket, now)
+                self._decided.append(ticket)
+
+    def _admit(self, ticket: Ticket, now: float) -> None:
+        self.in_use += 1
+        ticket.verdict, ticket.admitted_at = Verdict.ADMITTED, now
+
+    def _decide(self, ticket: Ticket, verdict: Verdict) -> None:
+        ticket.verdict = verdict
+        self._decided.append(ticket)
+
+    def _is_hopeless(self, ticket: Ticket, now: float) -> bool:
+        estimate = self._estimates.get(ticket.route)
+        if estimate is None or now - estimate.last_run > _STALE_AFTER:
+            return ticket.due <= now
+        return ticket.due - now < estimate.low
+
+    def _has_time(self, ticket: Ticket, now: float) -> bool:
+        """Half of its budget, or thrice a slow run if that is more and it ever had as much."""
+        left, whole = ticket.due - now, ticket.due - ticket.since
+        estimate = self._estimates.get(ticket.route)
+        slow = 0.0 if estimate is None else estimate.high
+        return left >= min(max(whole / 2, 3 * slow), whole * 0.9)
+
+    def _estimate(self, route: str) -> _Estimate:
+        if route not in self._estimates:
+            if len(self._estimates) >= MAX_ESTIMATES:
+                self._estimates.clear()
+            self._estimates[route] = _Estimate()
+        return self._estimates[route]
+
+
+class Gatekeeper(Protocol):
+    """The gates, or a way to those of another process."""
+
+    decided: list[Ticket]
+
+    def enter(self, ticket: Ticket, now: float) -> None: ...
+
+    def leave(self, ticket: Ticket, now: float) -> None: ...
+
+
+class Gates:
+    """Every tenant's gate. Nothing is shared between them."""
+
+    def __init__(self) -> None:
+        self.tenants: dict[str, Gate] = {}
+        self.decided: list[Ticket] = []  # after waiting; the caller notifies and removes them
+
+    def enter(self, ticket: Ticket, now: float) -> None:
+        """Sets the ticket's verdict, now or later."""
+        gate = self.tenants.get(ticket.slots.tenant)
+        if gate is None:
+            gate = self.tenants[ticket.slots.tenant] = Gate(self.decided)
+        gate.enter(ticket, now)
+
+    def leave(self, ticket: Ticket, now: float) -> None:
+        self.tenants[ticket.slots.tenant].leave(ticket, now)

@@ -1,0 +1,75 @@
+"""Runs a DDL statement again after its lock budget ran out, where that provably did nothing.
+
+While it backs off it waits for no lock, so the traffic that had queued behind it gets through.
+"""
+
+from typing import Final
+
+from pgdeadline.session import requests, wording
+from pgdeadline.session.run import Purpose, Run
+from pgdeadline.session.state import Retry, State
+from pgdeadline.sql.statement import Command, Kind
+from pgdeadline.wire import errors
+from pgdeadline.wire.errors import Fields
+from pgdeadline.wire.framing import BIND, HEADER, PARSE, read_length
+
+MAX_BACKOFF: Final = 30.0
+
+
+def may_retry(s: State, run: Run) -> bool:
+    """One DDL command that is all there is of its transaction so far."""
+    statement = run.statement
+    return (
+        statement.kind is Kind.UTILITY
+        and statement.commands == (Command.OTHER,)
+        and not statement.commits_midway
+        and run.ready
+        and not run.streams
+        and (s.begin_text != b"" if s.in_block else not s.unit_executed)
+        # A pooler may hand the next attempt a connection that lacks the prepared statement.
+        and (run.simple or (run.binds is not None and (run.parses == b"" or not s.pooled)))
+    )
+
+
+def on_lock_timeout(s: State, run: Run, fields: Fields, now: float) -> bytes | None:
+    """The NOTICE that the client gets in place of the error, or None if there is no retry."""
+    budget = run.budget
+    # A CONTEXT means that it had got as far as rows or functions, which can draw from a sequence.
+    if budget is None or run.replay is None or not run.retries or errors.CONTEXT in fields:
+        return None
+    attempts, backoff = budget.rule.lock_attempts, budget.rule.lock_backoff
+    attempt = run.attempt + 1
+    pause = min(backoff * 2 ** min(attempt - 1, 20), MAX_BACKOFF) * (0.5 + s.context.random())
+    if attempt >= attempts or run.stopping or s.client_gone:
+        return None
+    if budget.left(run.started, now + pause) < budget.rule.floor:
+        return None
+    hidden = 0
+    if not run.simple:
+        run.replay, hidden = _unanswered(run.replay, run.replies)
+    s.retry = Retry(attempt, now + pause, hidden, run.begin_text)
+    run.purpose = Purpose.REPLAY
+    requests.undo(s, run)
+    s.context.tally.lock_retries += 1
+    return errors.notice(
+        f"pgdeadline: no lock within {wording.duration(run.limits[1] / 1000)}; "
+        f"attempt {attempt + 1} of {attempts} in {wording.duration(pause)}"
+    )
+
+
+def _unanswered(message: bytes, owed: int) -> tuple[bytes, int]:
+    """The messages to send again, and how many of them the client has had its answer to."""
+    parts = []
+    position = 0
+    while position < len(message):
+        stop = position + 1 + read_length(message, position + 1)[0]
+        parts.append(message[position:stop])
+        position = stop
+    answered = len(parts) - 1 - owed  # the last is the Sync
+    # A named statement is still there; a portal is not.
+    repeated = [
+        part
+        for part in parts[:answered]
+        if part[0] == BIND or (part[0] == PARSE and part[HEADER] == 0)
+    ]
+    return b"".join(repeated + parts[answered:]), len(repeated)
