@@ -26,7 +26,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(COMPILED)
+# Every part, or one: make bench ARGS=speed, make bench ARGS='overload --plot'
+bench: $(COMPILED) $(VENV)/.bench
 	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m tests.bench $(ARGS)
 
 soak: $(COMPILED)
@@ -63,6 +64,10 @@ $(BIN)/pip:
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) '.[bench]'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
