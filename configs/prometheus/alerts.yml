@@ -45,6 +45,17 @@ groups:
           summary: '{{ $value | humanizePercentage }} of the successes of route "{{ $labels.route }}" of {{ $labels.tenant }} use over 75% of their budget'
           description: A small slowdown will turn them into timeouts. Compare the budget with pgdeadline advise.
 
+      - alert: PgdeadlineQueueing
+        expr: |
+          1 - sum by (job, tenant) (rate(pgdeadline_queue_wait_seconds_bucket{le="0.1"}[5m]))
+            / sum by (job, tenant) (rate(pgdeadline_queue_wait_seconds_count[5m])) > 0.1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the transactions of {{ $labels.tenant }} wait over 100 ms for a slot"
+          description: Its slots are nearly always taken. If Postgres has CPU to spare, raise concurrency; else cut the load.
+
       - alert: PgdeadlineBadTags
         expr: sum by (job) (rate(pgdeadline_bad_tags_total[5m])) > 0
         for: 30m

@@ -256,3 +256,24 @@ tests:
             exp_annotations:
               summary: 'a uses 90% of its file descriptors'
               description: Each client takes two, and each cancel one. Raise the hard limit, or find the app that leaks connections.
+
+  - name: one tenant keeps waiting for slots, and another seldom does
+    interval: 1m
+    input_series:
+      - series: 'pgdeadline_queue_wait_seconds_bucket{job="pgdeadline",tenant="shop",le="0.1"}'
+        values: 0+50x30
+      - series: 'pgdeadline_queue_wait_seconds_count{job="pgdeadline",tenant="shop"}'
+        values: 0+100x30
+      - series: 'pgdeadline_queue_wait_seconds_bucket{job="pgdeadline",tenant="jobs",le="0.1"}'
+        values: 0+95x30
+      - series: 'pgdeadline_queue_wait_seconds_count{job="pgdeadline",tenant="jobs"}'
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: PgdeadlineQueueing, eval_time: 10m, exp_alerts: []}
+      - alertname: PgdeadlineQueueing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pgdeadline, tenant: shop}
+            exp_annotations:
+              summary: 50% of the transactions of shop wait over 100 ms for a slot
+              description: Its slots are nearly always taken. If Postgres has CPU to spare, raise concurrency; else cut the load.

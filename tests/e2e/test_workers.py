@@ -153,3 +153,39 @@ def test_a_worker_drains_by_itself_and_is_replaced(server, start_proxy, log_in):
     assert client.query("COMMIT").commands == ["COMMIT"]
     assert client.until_closed().sqlstates == ["57P01"]
     wait_until(lambda: len(set(proxy.workers()) - set(workers)) == 2)
+
+
+def test_a_killed_workers_slots_and_places_are_freed(server, start_proxy, log_in, tmp_path):
+    (tmp_path / "default.toml").write_text("[limits]\nconcurrency = 1")
+    proxy = start_proxy(server, "--workers", 2, "--policies", tmp_path)
+    holder, waiter = log_in(proxy), log_in(proxy)
+    holder.run("BEGIN")
+    waiter.send(query("SELECT 1"))
+    wait_until(lambda: proxy.metrics().total("pgdeadline_queue_waiting") == 1)
+    workers = proxy.workers()
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: len(set(proxy.workers()) - set(workers)) == 2)
+    assert log_in(proxy).value("SELECT 1") == "1"
+    wait_until(lambda: proxy.metrics().total("pgdeadline_slots_in_use") == 0)
+    assert proxy.metrics().total("pgdeadline_queue_waiting") == 0
+
+
+@pytest.mark.parametrize("commit", [query("COMMIT"), wire.extended("COMMIT") + wire.SYNC])
+def test_a_killed_workers_commit_is_never_cancelled(start_proxy, servers, commit):
+    upstream = servers.enter_context(wire.FakeServer())
+    proxy = start_proxy(f"postgresql://127.0.0.1:{upstream.port}", "--workers", 2)
+    for pid, request in ((1, commit), (2, query(SLEEP))):
+        client = servers.enter_context(wire.Client(proxy.host, proxy.port))
+        client.send(wire.startup(user="postgres"))
+        backend = upstream.accept()
+        backend.welcome(pid)
+        client.until()
+        client.send(request)
+        backend.until("QS")
+    for pid in proxy.workers():
+        os.kill(pid, signal.SIGKILL)
+    assert upstream.next_cancel()[0] == 2
+    wait_until(lambda: proxy.log().count("a worker ended") == 2)
+    wait_until(lambda: proxy.metrics().total("pgdeadline_cancels_sent_total") >= 1)
+    assert proxy.metrics().total("pgdeadline_cancels_sent_total") == 1

@@ -14,7 +14,7 @@ from tests.support.wait import wait_until
 
 RULES = Path(__file__).parents[2] / "configs/prometheus/alerts.yml"
 TENANTS = {
-    "shop": '[match]\nuser = "scram_user"\n[budget]\ndefault = "30s"\n',
+    "shop": '[match]\nuser = "scram_user"\n[budget]\ndefault = "30s"\n[limits]\nconcurrency = 4\n',
     "jobs": 'mode = "observe"\n[match]\nuser = "md5_user"\n[budget]\ndefault = "5ms"\n',
 }
 

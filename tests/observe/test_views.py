@@ -13,7 +13,7 @@ from pgdeadline.cli.top import frame
 from pgdeadline.net.config import Address
 from pgdeadline.observe.snapshot import snapshot_of
 from pgdeadline.policy.tenant import Tenant
-from pgdeadline.session.tally import OK, TIMEOUT, Tally
+from pgdeadline.session.tally import OK, SHED, TIMEOUT, Tally
 
 ODD = ['a"]\nmax = "1ms', "[bold]x", "*", "a?", "back\\slash", "\x1b[2J\x7f\u202e", "表😀" * 40]
 
@@ -75,6 +75,15 @@ def test_top_shows_rates_between_two_snapshots():
     now = seen({"cart": [5] * 10 + [0.02] * 100}) | {"time": 2}
     rows = [line.split() for line in shown(before, now, None)]
     assert ["cart", "shop", "20ms", "20ms", "0", "50", "0", "0"] in rows
+
+
+def test_top_shows_slots_waits_and_shed_work():
+    before = seen({"cart": [1]}) | {"time": 0}
+    now = seen({"cart": [1] * 11}, SHED) | {"time": 2}
+    now["gates"] = {"shop": {"concurrency": 8, "in_use": 7, "waiting": 31}}
+    now["queue_waits"] = {"shop": {"counts": [0, 0, 9] + [0] * 8 + [1], "total": 20.0}}
+    rows = [line.split() for line in shown(before, now, 24)]
+    assert ["shop", "7/8", "31", "10ms", ">10s", "5.5"] in rows
 
 
 def test_top_fits_the_screen_and_keeps_names_as_text():

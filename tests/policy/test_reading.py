@@ -4,7 +4,7 @@ import pytest
 
 from pgdeadline.policy.reading import BadPolicies, read_tenant
 from pgdeadline.policy.rule import Mode
-from pgdeadline.policy.tenant import TenantLimits, rule_for
+from pgdeadline.policy.tenant import LockRetry, TenantLimits, rule_for
 
 FULL = """\
 mode = "observe"
@@ -63,10 +63,18 @@ def test_every_key(text):
     assert (rule.mode, rule.max, rule.lock, rule.lock_share) == (Mode.ENFORCE, 0.2, 0.05, inf)
 
 
+def test_the_keys_of_slots_and_lock_retry():
+    tenant = read('[limits]\nconcurrency = 8\nqueue = 0\nqueue_timeout = "3s"\n[lock_retry]')
+    assert tenant.limits == TenantLimits(concurrency=8, queue=0, queue_timeout=3)
+    assert (tenant.lock_retry, read("[limits]").lock_retry) == (LockRetry(5, 0.2), None)
+    assert read('[lock_retry]\nattempts = 2\nbackoff = "1s"').lock_retry == LockRetry(2, 1)
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ('budget.defualt = "1s"', "[budget] defualt: unknown key: did you mean default?"),
+        ("limits.queue = 5", "nothing queues without concurrency"),
         ('budget.lock_timeout = "1s"', "did you mean lock?"),
         ("[budgets]", "did you mean budget?"),
         ('max = "1s"', "move it under [budget]"),

@@ -16,7 +16,7 @@ from pgdeadline.policy.tenant import Tenant
 from pgdeadline.session.prepared import NAME_BYTES
 from pgdeadline.session.sparing import Sparing
 from pgdeadline.sql.reader import dialect, read_in_full
-from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
+from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement, Tags
 
 Row = tuple[str, str, str]  # a name, its value, and where that came from
 
@@ -41,7 +41,8 @@ def explain(folder: str | None, user: str, database: str, application: str, sql:
         "a tag" if tags.route else "application_name" if route else "no tag or application_name"
     )
     who.append(("route", route or "none", source))
-    _print([who + list(_outcome(statement, budget)), list(_policy(rule, login))])
+    gets = [*who, *_outcome(statement, budget), *_waits(statement, rule)]
+    _print([gets, list(_policy(rule, login))])
     notes = [*_tag_notes(policies, login, tags), *_notes(statement, rule, budget)]
     if notes:
         print("", *(printable(f"Note: {note}") for note in notes), sep="\n")
@@ -78,6 +79,22 @@ def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
         yield "lock budget", "none", "it cannot be set"
     else:
         yield "lock budget", show(lock), _traced(budget.lock_source, budget.rule)
+
+
+def _waits(statement: Statement, rule: Rule) -> Iterator[Row]:
+    if rule.mode is not Mode.ENFORCE or statement.kind in (Kind.CLEANUP, Kind.REPLICATION):
+        return
+    for slots in rule.slots:
+        queue = "no limit on the queue" if slots.queue == inf else f"a queue of {slots.queue:.0f}"
+        wait = "" if slots.queue_timeout == inf else f", for up to {show(slots.queue_timeout)}"
+        yield "slot", f"1 of {slots.concurrency}", f"{slots.tenant}.toml [limits]; {queue}{wait}"
+    if rule.lock_attempts > 1:
+        ddl = statement.kind is Kind.UTILITY and statement.commands == (Command.OTHER,)
+        if ddl and not statement.commits_midway:
+            pause = f"[lock_retry]; the first pause is about {show(rule.lock_backoff)}"
+            yield "lock retry", f"{rule.lock_attempts} attempts", pause
+        else:
+            yield "lock retry", "none", "only one DDL command that is undone whole is retried"
 
 
 def _traced(source: str, rule: Rule) -> str:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import inf
 from operator import add, sub
 from typing import Final
@@ -105,8 +106,9 @@ def frame(
                 traffic.count(counts, earlier.get(key))
 
     heading = _heading(metrics, before, now, seconds)
-    sizes = [len(tenants), len(routes), len(now["running"])]
-    room = sizes if height is None else _share(height - len(heading) - 2 * len(sizes), sizes)
+    sizes = [len(tenants), len(routes), len(now["running"]), len(now["gates"])]
+    tables = 4 if now["gates"] else 3
+    room = sizes if height is None else _share(height - len(heading) - 2 * tables, sizes)
     name = max(8, width // 7)
     rates = {"STMT/S": 6, "STOP/S": 6, "WOULD/S": 7}
     tenant_rows = [
@@ -129,13 +131,25 @@ def frame(
         for key in sorted(routes, key=lambda key: (routes[key].rank(), key))[: room[1]]
     ]
     running_rows = [_running_row(statement) for statement in now["running"][: room[2]]]
+    fullest = sorted(now["gates"], key=lambda key: (-now["gates"][key]["waiting"], key))
+    queue_rows = [
+        _queue_row(tenant, before, now, tenants.get(tenant, _Traffic()), seconds)
+        for tenant in fullest[: room[3]]
+    ]
+    queues = _table(
+        {_title("QUEUE", room[3], sizes[3]): 0, "SLOTS": 9, "WAITING": 7}
+        | {"WAIT P50": 8, "WAIT P99": 8, "SHED/S": 6},
+        queue_rows,
+    )
     return Group(
         *heading,
         _table(
             {_title("TENANT", room[0], sizes[0]): 0, "ACTIVE": 6, "IDLE": 6, "IDLE IN TX": 10}
+            | {"QUEUED": 6}
             | rates,
             tenant_rows,
         ),
+        *([queues] if now["gates"] else []),
         _table(
             {_title("ROUTE", room[1], sizes[1]): 0, "TENANT": -name, "P50": 6, "P99": 6, "ERR/S": 6}
             | rates,
@@ -161,7 +175,8 @@ def _heading(metrics: Address, before: Snapshot, now: Snapshot, seconds: float) 
         (f"pgdeadline at {metrics}   connections: {connections:,}   {rate} statements/s", "bold"),
         (
             f"Since start: {counters['cancels_sent']:,} cancels sent, "
-            f"{counters['transactions_rolled_back']:,} transactions rolled back, "
+            f"{counters['transactions_rolled_back']:,} rollbacks, "
+            f"{counters['lock_retries']:,} lock retries, "
             f"{counters['bad_tags']:,} bad tags",
             "",
         ),
@@ -169,6 +184,33 @@ def _heading(metrics: Address, before: Snapshot, now: Snapshot, seconds: float) 
     if now["policies_stale"]:
         lines.append(("The last policy load failed: older policies are in force.", "bold red"))
     return [Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in lines]
+
+
+def _queue_row(
+    tenant: str, before: Snapshot, now: Snapshot, traffic: _Traffic, seconds: float
+) -> Row:
+    gate, shed = now["gates"][tenant], traffic.outcomes[tally.SHED]
+    waits = [0] * (len(tally.WAITS) + 1)
+    for snapshot, step in ((now, add), (before, sub)):
+        if tenant in snapshot["queue_waits"]:
+            waits = list(map(step, waits, snapshot["queue_waits"][tenant]["counts"]))
+    return (
+        tenant,
+        f"{gate['in_use']}/{gate['concurrency']}",
+        Text(str(gate["waiting"]), "yellow" if gate["waiting"] else ""),
+        _wait_at(waits, 0.5),
+        _wait_at(waits, 0.99),
+        Text(_rate(shed / seconds), "red" if shed else ""),
+    )
+
+
+def _wait_at(counts: list[int], share: float) -> str:
+    if not any(counts):
+        return "-"
+    for bound, below in zip(tally.WAITS, accumulate(counts), strict=False):
+        if below >= share * sum(counts):
+            return _time(bound)
+    return f">{_time(tally.WAITS[-1])}"
 
 
 def _running_row(statement: Running) -> Row:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Final
 
 from pgdeadline.net.upstream import Connector, Route, UpstreamError
@@ -13,6 +14,15 @@ MAX_IN_FLIGHT: Final = 16
 # From a reset to each cancel. One is lost if the backend has not yet read its statement.
 _AFTER_RESET: Final = (0.0, 0.05, 0.25)
 _MAX_ANSWER_WAIT: Final = 10.0
+
+
+class Handled(Enum):
+    """The statement had not left the proxy. In Postgres the cancel could only hit a later one."""
+
+    HERE = auto()
+
+
+Target = Route | Handled | None  # of a client's cancel; None if no session has its key
 
 
 class _UntilClosed(asyncio.Protocol):

@@ -5,9 +5,11 @@ A worker has a subclass that leaves this to its parent, which knows the sessions
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
+from pgdeadline.net.cancel import Target
 from pgdeadline.net.upstream import Route
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode
@@ -24,6 +26,7 @@ class Seat:
     user: str
     database: str
     tenant: str
+    mark_commit: Callable[[bool], None] | None = None  # for whoever cleans up after a crash
 
 
 class Connections:
@@ -62,7 +65,7 @@ class Connections:
     def greeted(self) -> None:
         """A connection has become a session, or has been closed."""
 
-    async def cancel_elsewhere(self, key: bytes) -> Route | None:
+    async def cancel_elsewhere(self, key: bytes) -> Target:
         """Tells another worker's session of its client's cancel, and returns where it leads."""
         return None
 

@@ -14,6 +14,9 @@ from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.liveness import has_vanished
 from pgdeadline.net.upstream import Route
 from pgdeadline.observe.incidents import log_stopped, warn
+from pgdeadline.policy.gate import Ticket
+from pgdeadline.session import frontend, watchdog
+from pgdeadline.session.run import Run
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import End
 from pgdeadline.wire import errors
@@ -36,6 +39,8 @@ class Host(Protocol):
 
     def ended(self, relay: "Relay") -> None: ...
 
+    def in_queue(self, ticket: Ticket) -> bool: ...
+
     def notify_decided(self) -> None: ...
 
 
@@ -52,6 +57,9 @@ class Relay:
     ) -> None:
         self.session = session
         self.route = route
+        self.mark_commit: Callable[[bool], None] | None = None
+        self._last_sent: Run | None = None
+        self._committing = False
         self._host = host
         self._loop = asyncio.get_running_loop()
         self._client = client
@@ -60,6 +68,7 @@ class Relay:
         self._client_paused = self._server_paused = False
         self.lingering: set[asyncio.Transport] = set()  # closed, but with bytes still to send
         self._cancelling = False
+        self._left_early = False
         self._armed = inf
         self._timer: asyncio.Handle | None = None
         self._probe: asyncio.Handle | None = None
@@ -92,7 +101,7 @@ class Relay:
             self._crash()
 
     def eof_received(self) -> bool:
-        self.report(self.session.client_closed)
+        self.report(self._client_closed)
         # It may still be reading the replies to what it sent ahead of a Terminate.
         return self._client.get_extra_info("ssl_object") is None
 
@@ -100,7 +109,7 @@ class Relay:
         self._lost(self._client)
         self._client_full = False
         self.session.attention = True
-        self.report(self.session.client_closed)
+        self.report(self._client_closed)
 
     def pause_writing(self) -> None:
         self._client_full = True
@@ -123,6 +132,19 @@ class Relay:
             if not transport.is_closing() and has_vanished(transport.get_extra_info("socket")):
                 _reset(transport)
 
+    def _client_closed(self, now: float) -> None:
+        """Work ahead of a Terminate keeps its grace if a slot is free, which a worker must ask."""
+        session = self.session
+        self._left_early = (
+            session.queued is not None
+            and not self._host.in_queue(session.tickets[-1])
+            and frontend.holds_terminate(session)
+        )
+        if self._left_early:
+            watchdog.start_grace(session, now)
+        else:
+            session.client_closed(now)
+
     def _lost(self, transport: asyncio.Transport) -> None:
         if transport in self.lingering:
             self.lingering.remove(transport)
@@ -131,6 +153,8 @@ class Relay:
     def _act(self) -> None:
         session = self.session
         if out := session.to_server:
+            if self.mark_commit is not None:
+                self.mark_commit(self._may_be_committing())
             if not self._server.is_closing():
                 self._server.write(out[0] if len(out) == 1 else b"".join(out))
             out.clear()
@@ -142,6 +166,19 @@ class Relay:
             self._attend()
         if session.wake_at < self._armed:
             self._arm(session.wake_at)
+
+    def _may_be_committing(self) -> bool:
+        """Looks only at what is new, so a COMMIT counts until its pipeline has run empty."""
+        runs = self.session.runs
+        committing = False
+        for run in reversed(runs):
+            committing = committing or run.is_commit()
+            if run is self._last_sent:
+                committing = committing or self._committing
+                break
+        self._last_sent = runs[-1] if runs else None
+        self._committing = committing
+        return committing
 
     def _attend(self) -> None:
         session = self.session
@@ -206,6 +243,8 @@ class Relay:
 
     def _wake(self) -> None:
         self.report(self.session.tick)
+        if self._left_early:
+            self.report(self._client_closed)
 
     def _tick(self) -> None:
         self._armed, self._timer = inf, None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from math import inf
 from typing import Final
 
-from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.cancel import Canceller, Handled, Target
 from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
 from pgdeadline.net.connections import Connections, Seat, TooManyConnections
@@ -18,8 +18,10 @@ from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.tls import Certificate
-from pgdeadline.net.upstream import Connector, Route
+from pgdeadline.net.upstream import Connector
+from pgdeadline.net.workers.gates import ParentsGates
 from pgdeadline.observe.incidents import warn
+from pgdeadline.policy.gate import Gates, Ticket, Verdict
 from pgdeadline.policy.policies import Policies
 from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session
@@ -39,10 +41,19 @@ log = logging.getLogger("pgdeadline")
 
 
 class Proxy:
-    def __init__(self, config: Config, connections: Connections | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        connections: Connections | None = None,
+        gates: ParentsGates | None = None,
+    ) -> None:
         self.config = config
         self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
         self.tally = self._context.tally
+        own_gates = Gates()
+        self.tally.gates = own_gates.tenants
+        self._context.gates = gates or own_gates
+        self._unanswered = set() if gates is None else gates.unanswered
         self._connector = Connector(config.upstream)
         self._certificate: Certificate | None = None
         if config.tls_cert is not None:
@@ -69,6 +80,10 @@ class Proxy:
             relay.report(relay.session.tick)
             if number % _TICKED_AT_ONCE == 0:
                 await asyncio.sleep(0)
+
+    def in_queue(self, ticket: Ticket) -> bool:
+        """Whether it is known to wait for a slot, and not just for a worker's parent to answer."""
+        return ticket.verdict is Verdict.WAITING and ticket not in self._unanswered
 
     def notify_decided(self) -> None:
         """Wakes the sessions whose wait for a slot is over. Each may free a slot in its turn."""
@@ -229,6 +244,8 @@ class Proxy:
         client = greeter.client
         session = Session(self._context, login, time.monotonic())
         relay = Relay(self, session, route, client.transport, server.transport)
+        if greeter.seat is not None:
+            relay.mark_commit = greeter.seat.mark_commit
         self._relays.add(relay)
         self._seats[relay] = greeter.seat
         if session.key:
@@ -252,16 +269,20 @@ class Proxy:
     async def _forward_cancel(self, packet: bytes) -> None:
         """Clients hold the server's real key, so any proxy can pass on any client's cancel."""
         key = packet[8:]
-        route = self.client_cancelled(key) or await self._connections.cancel_elsewhere(key)
-        await self.canceller.forward(route, packet)
+        target = self.client_cancelled(key) or await self._connections.cancel_elsewhere(key)
+        if not isinstance(target, Handled):
+            await self.canceller.forward(target, packet)
 
-    def client_cancelled(self, key: bytes) -> Route | None:
+    def client_cancelled(self, key: bytes) -> Target:
         """Tells the session that has this key, if it is here, and returns where it leads."""
         relay = self._by_key.get(key)
         if relay is None:
             return None
-        relay.report(relay.session.client_cancelled)
-        return relay.route
+        session = relay.session
+        waits = session.queued is not None or session.retry is not None
+        unsent = waits or (session.held and not session.runs)
+        relay.report(session.client_cancelled)
+        return Handled.HERE if unsent else relay.route
 
 
 class _CountingGreeter(Greeter):

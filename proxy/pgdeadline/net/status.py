@@ -62,6 +62,8 @@ class Status:
 
 
 def _state(session: Session) -> str:
+    if session.queued is not None:
+        return "queued"
     if session.runs:
         return "active"
     return "idle" if session.status == IDLE else "idle_in_transaction"

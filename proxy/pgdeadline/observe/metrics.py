@@ -9,7 +9,7 @@ from operator import add
 from typing import Final
 
 from pgdeadline.observe.snapshot import COUNTERS, STATES, Buckets, RouteCounts, Snapshot, paced
-from pgdeadline.session.tally import DURATIONS, OUTCOMES, OVERRUNS, SHARES
+from pgdeadline.session.tally import DURATIONS, OUTCOMES, OVERRUNS, SHARES, WAITS
 
 # Each name follows `pgdeadline_`. Labels: tenant and route, and outcome on the first.
 BY_ROUTE: Final = {
@@ -19,6 +19,12 @@ BY_ROUTE: Final = {
     "untagged_statements_total": ("counter", "Statements that carried no tag."),
     "statement_duration_seconds": ("histogram", "How long statements took."),
     "budget_used_ratio": ("histogram", "The share of their budget that successes used."),
+}
+BY_TENANT: Final = {
+    "slots": ("gauge", "The tenant's concurrency."),
+    "slots_in_use": ("gauge", "Statements and open transactions that hold a slot."),
+    "queue_waiting": ("gauge", "Statements that wait for a slot."),
+    "queue_wait_seconds": ("histogram", "How long statements waited for a slot or a refusal."),
 }
 # Labels: tenant and state on the first, none on the rest. So too each of COUNTERS, as <name>_total.
 OVERALL: Final = {
@@ -50,6 +56,7 @@ def _bounds(counted: list[float], exported: tuple[float, ...] = ()) -> _Bounds:
 _DURATIONS: Final = _bounds(DURATIONS, EXPORTED_DURATIONS)
 _SHARES: Final = _bounds(SHARES)
 _OVERRUNS: Final = _bounds(OVERRUNS)
+_WAITS: Final = _bounds(WAITS)
 
 
 async def render(snapshot: Snapshot) -> bytes:
@@ -61,6 +68,9 @@ def _families(snapshot: Snapshot) -> Iterator[str]:
         yield _head(f"pgdeadline_{family}", *about)
         for counts in snapshot["routes"]:
             yield _route_lines(family, counts)
+    for family, about in BY_TENANT.items():
+        yield _head(f"pgdeadline_{family}", *about)
+        yield from _tenant_lines(family, snapshot)
     for family, about in OVERALL.items():
         name = f"pgdeadline_{family}"
         yield _head(name, *about)
@@ -79,6 +89,21 @@ def _families(snapshot: Snapshot) -> Iterator[str]:
     for name, about in PROCESS.items():
         if name in snapshot["process"]:
             yield f"{_head(name, *about)}{name} {snapshot['process'][name]}\n"
+
+
+def _tenant_lines(family: str, snapshot: Snapshot) -> Iterator[str]:
+    name, gates = f"pgdeadline_{family}", snapshot["gates"]
+    if family == "queue_wait_seconds":
+        for tenant, buckets in snapshot["queue_waits"].items():
+            yield _histogram(name, f"tenant={_quote(tenant)}", buckets, _WAITS)
+    elif family == "queue_waiting":
+        for tenant in snapshot["connections"] | gates:
+            waiting = gates[tenant]["waiting"] if tenant in gates else 0
+            yield f"{name}{{tenant={_quote(tenant)}}} {waiting}\n"
+    else:
+        for tenant, gate in gates.items():
+            slots = gate["concurrency"] if family == "slots" else gate["in_use"]
+            yield f"{name}{{tenant={_quote(tenant)}}} {slots}\n"
 
 
 def _route_lines(family: str, counts: RouteCounts) -> str:

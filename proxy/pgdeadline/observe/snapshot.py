@@ -12,6 +12,7 @@ from pgdeadline.session.tally import Histogram, Series, Tally
 COUNTERS: Final = {
     "bad_tags": "Tags that were dropped because their value could not be read.",
     "lock_budgets_skipped": "Statements whose lock budget could not be set in the server.",
+    "lock_retries": "Attempts of DDL that got no lock, and were followed by another.",
     "transactions_rolled_back": "Idle transactions that the proxy rolled back.",
     "cancels_sent": "Cancel requests that the proxy sent to the server.",
     "cancels_effective": "Statements that ended because of a cancel request from the proxy.",
@@ -20,7 +21,7 @@ COUNTERS: Final = {
     "policy_loads": "Times that the policy folder was loaded.",
     "policy_load_failures": "Times that the policy folder could not be loaded.",
 }
-STATES: Final = ("active", "idle", "idle_in_transaction")
+STATES: Final = ("active", "idle", "idle_in_transaction", "queued")
 MAX_RUNNING: Final = 100  # the longest-running statements are listed; the rest are only counted
 _SLICE: Final = 0.001  # seconds of work between two turns of the event loop
 
@@ -43,6 +44,12 @@ class RouteCounts(TypedDict):
     would_stop: int
 
 
+class GateCounts(TypedDict):
+    concurrency: int
+    in_use: int
+    waiting: int
+
+
 class Running(TypedDict):
     tenant: str
     route: str
@@ -61,6 +68,8 @@ class Snapshot(TypedDict):
     loop_lag: Buckets
     process: dict[str, float]  # by metric name
     connections: dict[str, dict[str, int]]  # by tenant, then state
+    gates: dict[str, GateCounts]  # by tenant
+    queue_waits: dict[str, Buckets]  # by tenant
     routes: list[RouteCounts]
     running: list[Running]
 
@@ -89,6 +98,15 @@ async def snapshot_of(tally: Tally) -> Snapshot:
         loop_lag=_buckets(tally.loop_lag),
         process={},
         connections={},
+        gates={
+            name: GateCounts(
+                concurrency=gate.concurrency, in_use=gate.in_use, waiting=gate.waiting()
+            )
+            async for name, gate in paced(list(tally.gates.items()))
+        },
+        queue_waits={
+            name: _buckets(waits) async for name, waits in paced(list(tally.queue_waits.items()))
+        },
         routes=[_route_counts(series) async for series in paced(every)],
         running=[],
     )

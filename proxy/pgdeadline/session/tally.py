@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from typing import Final
 
+from pgdeadline.policy.gate import Gate
+
 OUTCOMES: Final = (
     "ok", "error", "timeout", "lock_timeout", "expired", "shed", "client_cancel", "disconnect",
 )  # fmt: skip
@@ -68,6 +70,7 @@ class Tally:
         self.loop_lag = Histogram(OVERRUNS)
         self.overrun = Histogram(OVERRUNS)  # how far past its deadline work stopped
         self.queue_waits: dict[str, Histogram] = {}  # by tenant
+        self.gates: dict[str, Gate] = {}  # the live ones, in the process that keeps them
         self.lock_retries = 0
         self.bad_tags = 0
         self.lock_budgets_skipped = 0

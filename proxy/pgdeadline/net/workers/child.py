@@ -13,9 +13,12 @@ from typing import Final
 
 from pgdeadline.net.connections import Seat
 from pgdeadline.net.upstream import Route
+from pgdeadline.net.workers import commits
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
+from pgdeadline.net.workers.gates import WorkersTickets
 from pgdeadline.observe.totals import Share
+from pgdeadline.policy.gate import Gates
 
 _SILENT_AFTER: Final = 1.0
 
@@ -24,6 +27,7 @@ _SILENT_AFTER: Final = 1.0
 class Lease:
     """A seat that a worker has asked for, and the session that then took it."""
 
+    place: int  # of its commit mark
     seat: Seat | None = None
     key: bytes = b""
     route: Route | None = None
@@ -32,11 +36,12 @@ class Lease:
 class Child:
     """A new interpreter, since a fork would copy the parent's event loop, sockets and locks."""
 
-    def __init__(self, receive: Callable[["Child", m.Message], None]) -> None:
+    def __init__(self, receive: Callable[["Child", m.Message], None], gates: Gates) -> None:
         """Raises OSError."""
         self.channel = Channel(lambda message: receive(self, message))
         self.leases: dict[int, Lease] = {}
-        self.committing: list[bytes] = []
+        self.free_places: list[int] = []
+        self.tickets = WorkersTickets(gates, self.channel)
         self.greeting = 0
         self.ready = self.draining = False
         self.heard_at = self.handed_at = monotonic()
@@ -47,8 +52,9 @@ class Child:
         self._link, link = socket.socketpair()
         self._clients, clients = socket.socketpair()
         self._clients.setblocking(False)
-        with link, clients:
-            fds = (link.fileno(), clients.fileno())
+        with link, clients, open(commits.new_file(), "rb") as marks:
+            self.committing = commits.marks_in(marks.fileno())
+            fds = (link.fileno(), clients.fileno(), marks.fileno())
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "pgdeadline.net.workers.worker", *map(str, fds)],
                 stdin=subprocess.PIPE,
@@ -64,6 +70,10 @@ class Child:
     @property
     def responsive(self) -> bool:
         return self.ready and monotonic() - self.heard_at < _SILENT_AFTER
+
+    def lease(self, number: int) -> None:
+        place = self.free_places.pop() if self.free_places else len(self.leases)
+        self.leases[number] = Lease(place)
 
     def load(self) -> tuple[int, float]:
         return self.greeting + len(self.leases), self.handed_at

@@ -5,6 +5,8 @@ from typing import Any, Final, NamedTuple
 from pgdeadline.net.config import Config
 from pgdeadline.net.upstream import Route
 from pgdeadline.observe.snapshot import RouteCounts, Snapshot
+from pgdeadline.policy.gate import Verdict
+from pgdeadline.policy.rule import Slots
 from pgdeadline.policy.tenant import Tenant
 
 # Clients go over a socket pair of their own, each with one of these bytes.
@@ -18,7 +20,7 @@ class Reply(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """A client's cancel, on its way to the session that has the key. The reply is its Route."""
+    """A client's cancel, on its way to the session that has the key. The reply is a Target."""
 
     ticket: int
     key: bytes
@@ -51,6 +53,12 @@ class Report(NamedTuple):
     """Asks for a Counted for each route, and then a Reported."""
 
 
+class Decided(NamedTuple):
+    number: int
+    verdict: Verdict
+    admitted_at: float
+
+
 class Drain(NamedTuple):
     pass
 
@@ -64,7 +72,6 @@ class Hurry(NamedTuple):
 
 class Alive(NamedTuple):
     draining: bool
-    committing: list[bytes]  # keys
 
 
 class Greeted(NamedTuple):
@@ -72,7 +79,7 @@ class Greeted(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """The ticket names the seat. The reply is the reason for a refusal, or None."""
+    """The ticket names the seat. The reply is why it is refused, or its commit mark's place."""
 
     ticket: int
     user: str
@@ -89,6 +96,21 @@ class Release(NamedTuple):
     seat: int
 
 
+class Enter(NamedTuple):
+    """Asks for a slot. A Decided follows at once, and another if that one says WAITING."""
+
+    number: int
+    slots: Slots
+    route: str
+    since: float
+    due: float
+
+
+class Leave(NamedTuple):
+    number: int
+    ran: bool
+
+
 class Counted(NamedTuple):
     counts: RouteCounts
 
@@ -99,5 +121,5 @@ class Reported(NamedTuple):
 
 Message = (
     Reply | Cancel | Start | Policy | Adopt | ReloadCertificates | Report | Drain | Hurry
-    | Alive | Greeted | Admit | Opened | Release | Counted | Reported
+    | Alive | Greeted | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
 )  # fmt: skip

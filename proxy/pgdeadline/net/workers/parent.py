@@ -8,16 +8,18 @@ from collections.abc import Coroutine
 from time import monotonic
 from typing import Final
 
-from pgdeadline.net.cancel import Canceller
+from pgdeadline.net.cancel import Canceller, Target
 from pgdeadline.net.config import Config
 from pgdeadline.net.connections import Connections, TooManyConnections
 from pgdeadline.net.server import MAX_STOP_TIME, wait_for
-from pgdeadline.net.upstream import Connector, Route
+from pgdeadline.net.upstream import Connector
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.child import Child, Lease
+from pgdeadline.net.workers.commits import MAX_PLACES
 from pgdeadline.observe.snapshot import Snapshot, Source
 from pgdeadline.observe.totals import Totals
+from pgdeadline.policy.gate import Gates
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode
 from pgdeadline.session.tally import Tally
@@ -27,6 +29,7 @@ _MAX_BACKOFF: Final = 5.0
 _STEADY_AFTER: Final = 10.0  # a worker that lived this long is replaced without backoff
 _MAX_ANSWER_WAIT: Final = 1.0
 _COLLECT_EVERY: Final = 5.0  # what a worker counted since dies with it
+_FULL: Final = "too many connections for one pgdeadline worker"
 
 log = logging.getLogger("pgdeadline")
 
@@ -43,6 +46,8 @@ class Parent:
         self._canceller = Canceller(Connector(config.upstream), config.connect_timeout, self.tally)
         self._policies = Policies()
         self._connections = Connections()
+        self._gates = Gates()
+        self.tally.gates = self._gates.tenants
         self._totals = Totals()
         self._children: set[Child] = set()
         self._owners: dict[bytes, Child] = {}  # by cancel key
@@ -122,7 +127,7 @@ class Parent:
             began = monotonic()
             fields: dict[str, object]
             try:
-                child = Child(self._receive)
+                child = Child(self._receive, self._gates)
             except OSError as error:
                 fields = {"cause": error.strerror}
             else:
@@ -149,12 +154,16 @@ class Parent:
         self._children.remove(child)
         self._totals.leave(child.share)
         child.reported.set()
-        committing = set(child.committing)
-        for number, lease in list(child.leases.items()):
-            if lease.key not in committing:
-                self._stop_backend(lease)
+        child.tickets.leave_all(monotonic())
+        leases = dict(child.leases)
+        for number in leases:
             self._release(child, number)
-        return await child.reap()
+        status = await child.reap()  # only now is it sure to send no more COMMITs
+        with child.committing:
+            for lease in leases.values():
+                if lease.key and not child.committing[lease.place]:
+                    self._stop_backend(lease)
+        return status
 
     async def _keep_updated(self, child: Child) -> None:
         with contextlib.suppress(ConnectionError):
@@ -168,7 +177,7 @@ class Parent:
 
     def _stop_backend(self, lease: Lease) -> None:
         """Postgres does not notice a closed socket while it works."""
-        if lease.seat is None or lease.route is None or not lease.key:
+        if lease.seat is None or lease.route is None:
             return
         if self._policies.for_login(lease.seat.user, lease.seat.database).mode is Mode.ENFORCE:
             cancel = self._canceller.cancel(lease.route, lease.key, lambda: True, lambda: True)
@@ -178,10 +187,14 @@ class Parent:
 
     def _receive(self, child: Child, message: m.Message) -> None:
         match message:
+            case m.Enter():
+                child.tickets.enter(message)
+            case m.Leave():
+                child.tickets.leave(message, monotonic())
             case m.Greeted():
                 child.greeting -= 1
             case m.Admit():
-                child.leases[message.ticket] = Lease()
+                child.lease(message.ticket)
                 self._spawn(self._admit(child, message))
             case m.Opened(number, key, route):
                 child.leases[number].key, child.leases[number].route = key, route
@@ -190,8 +203,8 @@ class Parent:
                 self._release(child, number)
             case m.Cancel():
                 self._spawn(self._pass_cancel(child.channel, message))
-            case m.Alive(draining, committing):
-                child.heard_at, child.draining, child.committing = monotonic(), draining, committing
+            case m.Alive(draining):
+                child.heard_at, child.draining = monotonic(), draining
             case m.Counted(counts):
                 self._totals.count(child.share, counts)
             case m.Reported(snapshot):
@@ -206,24 +219,27 @@ class Parent:
             return
         if lease := child.leases.get(asked.ticket):
             lease.seat = seat
-            child.channel.send(m.Reply(asked.ticket, None))
+            child.channel.send(
+                m.Reply(asked.ticket, lease.place if lease.place < MAX_PLACES else _FULL)
+            )
         else:  # the login or the worker ended meanwhile
             self._connections.release(seat)
 
     def _release(self, child: Child, number: int) -> None:
         lease = child.leases.pop(number)
+        child.free_places.append(lease.place)
         self._connections.release(lease.seat)
         if self._owners.get(lease.key) is child:
             del self._owners[lease.key]
 
     async def _pass_cancel(self, asker: Channel, asked: m.Cancel) -> None:
-        route: Route | None = None
+        target: Target = None
         if owner := self._owners.get(asked.key):
             ticket = owner.channel.ticket()
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_MAX_ANSWER_WAIT):
-                    route = await owner.channel.ask(ticket, m.Cancel(ticket, asked.key))
-        asker.send(m.Reply(asked.ticket, route))
+                    target = await owner.channel.ask(ticket, m.Cancel(ticket, asked.key))
+        asker.send(m.Reply(asked.ticket, target))
 
     async def _keep_collecting(self) -> None:
         while True:

@@ -1,8 +1,9 @@
-"""A worker process: a Proxy that gets its clients, policies and seats from its parent."""
+"""A worker process: a Proxy that gets its clients, policies, seats and slots from its parent."""
 
 import asyncio
 import contextlib
 import gc
+import mmap
 import os
 import signal
 import socket
@@ -10,10 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import Final
 
 import uvloop
 
+from pgdeadline.net.cancel import Target
 from pgdeadline.net.connections import Connections, Seat, TooManyConnections
 from pgdeadline.net.reload import index
 from pgdeadline.net.server import MAX_STOP_TIME, Proxy
@@ -21,6 +24,8 @@ from pgdeadline.net.status import Status
 from pgdeadline.net.upstream import Route
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
+from pgdeadline.net.workers.commits import marks_in
+from pgdeadline.net.workers.gates import ParentsGates
 from pgdeadline.observe.logs import set_up_logging
 from pgdeadline.policy.tenant import Tenant
 
@@ -29,20 +34,22 @@ _MAX_CANCEL_WAIT: Final = 2.0  # then Postgres gets the cancel all the same
 
 
 class _ParentsConnections(Connections):
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, committing: mmap.mmap) -> None:
         super().__init__()
+        self._committing = committing
         self._channel = channel
         self._numbers: dict[Seat, int] = {}
 
     async def admit(self, user: str, database: str) -> Seat:
         number = self._channel.ticket()
         try:
-            if refusal := await self._channel.ask(number, m.Admit(number, user, database)):
-                raise TooManyConnections(refusal)
+            place = await self._channel.ask(number, m.Admit(number, user, database))
+            if isinstance(place, str):
+                raise TooManyConnections(place)
         except BaseException:
             self._channel.send(m.Release(number))
             raise
-        seat = Seat(user, database, "")
+        seat = Seat(user, database, "", partial(self._committing.__setitem__, place))
         self._numbers[seat] = number
         return seat
 
@@ -57,23 +64,24 @@ class _ParentsConnections(Connections):
     def greeted(self) -> None:
         self._channel.send(m.Greeted())
 
-    async def cancel_elsewhere(self, key: bytes) -> Route | None:
-        route: Route | None = None
+    async def cancel_elsewhere(self, key: bytes) -> Target:
+        target: Target = None
         ticket = self._channel.ticket()
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_MAX_CANCEL_WAIT):
-                route = await self._channel.ask(ticket, m.Cancel(ticket, key))
-        return route
+                target = await self._channel.ask(ticket, m.Cancel(ticket, key))
+        return target
 
 
 class Worker:
     _proxy: Proxy
     _status: Status
 
-    def __init__(self, clients: socket.socket) -> None:
+    def __init__(self, clients: socket.socket, committing: mmap.mmap) -> None:
         self._clients = clients
         self._channel = Channel(self._receive)
-        self._connections = _ParentsConnections(self._channel)
+        self._connections = _ParentsConnections(self._channel, committing)
+        self._gates = ParentsGates(self._channel)
         self._tenants: list[Tenant] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
@@ -104,6 +112,9 @@ class Worker:
 
     def _receive(self, message: m.Message) -> None:
         match message:
+            case m.Decided():
+                self._gates.hear(message)
+                self._proxy.notify_decided()
             case m.Cancel(ticket, key):
                 self._channel.send(m.Reply(ticket, self._proxy.client_cancelled(key)))
             case m.Start():
@@ -124,7 +135,7 @@ class Worker:
 
     def _start(self, start: m.Start) -> None:
         set_up_logging(start.log_format, start.log_level)
-        self._proxy = Proxy(start.config, self._connections)
+        self._proxy = Proxy(start.config, self._connections, self._gates)
         self._proxy.keep_house()
         self._status = Status(self._proxy.tally, self._proxy.sessions)
         self._started = True
@@ -152,8 +163,7 @@ class Worker:
             await asyncio.sleep(_ALIVE_EVERY)
 
     def _say_alive(self) -> None:
-        committing = [s.key for s in self._proxy.sessions() if s.runs and s.runs[0].is_commit()]
-        self._channel.send(m.Alive(self._drain.is_set(), committing))
+        self._channel.send(m.Alive(self._drain.is_set()))
 
     async def _adopt(self, ticket: int, tenants: list[Tenant]) -> None:
         await self._proxy.adopt(await asyncio.to_thread(index, tenants))
@@ -177,8 +187,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    link, clients = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
-    uvloop.run(Worker(clients).run(link))
+    link, clients, marks = map(int, sys.argv[1:])
+    worker = Worker(socket.socket(fileno=clients), marks_in(marks))
+    uvloop.run(worker.run(socket.socket(fileno=link)))
 
 
 if __name__ == "__main__":

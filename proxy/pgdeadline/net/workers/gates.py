@@ -1,0 +1,81 @@
+"""The parent has the only gates. A worker's ticket has a twin there, known by its number."""
+
+import itertools
+from functools import partial
+
+from pgdeadline.net.workers import messages as m
+from pgdeadline.net.workers.channel import Channel
+from pgdeadline.policy.gate import Gates, Ticket, Verdict
+
+
+class ParentsGates:
+    """A worker's Gatekeeper. Every ticket waits, at least for the parent's answer."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.decided: list[Ticket] = []
+        self.unanswered: set[Ticket] = set()
+        self._channel = channel
+        self._counter = itertools.count()
+        self._numbers: dict[Ticket, int] = {}
+        self._tickets: dict[int, Ticket] = {}
+
+    def enter(self, ticket: Ticket, now: float) -> None:
+        number = self._numbers[ticket] = next(self._counter)
+        self._tickets[number] = ticket
+        self.unanswered.add(ticket)
+        self._channel.send(m.Enter(number, ticket.slots, ticket.route, ticket.since, ticket.due))
+
+    def leave(self, ticket: Ticket, now: float) -> None:
+        ticket.verdict = Verdict.LEFT
+        self.unanswered.discard(ticket)
+        if (number := self._numbers.pop(ticket, None)) is not None:
+            del self._tickets[number]
+            self._channel.send(m.Leave(number, ticket.ran))
+
+    def hear(self, message: m.Decided) -> None:
+        # If it has crossed a Leave, that frees the slot.
+        if ticket := self._tickets.get(message.number):
+            ticket.verdict, ticket.admitted_at = message.verdict, message.admitted_at
+            self.unanswered.discard(ticket)
+            self.decided.append(ticket)
+
+
+class WorkersTickets:
+    """What one worker has at the parent's gates."""
+
+    def __init__(self, gates: Gates, channel: Channel) -> None:
+        self._gates = gates
+        self._channel = channel
+        self._tickets: dict[int, Ticket] = {}
+
+    def enter(self, asked: m.Enter) -> None:
+        ticket = Ticket(asked.slots, asked.route, asked.since, asked.due)
+        self._tickets[asked.number] = ticket
+        ticket.notify = partial(self._tell, asked.number)
+        # By the worker's reading of the shared clock, or the trip here would look like a queue.
+        self._gates.enter(ticket, asked.since)
+        self._tell(asked.number)
+        self._tell_decided()
+
+    def leave(self, left: m.Leave, now: float) -> None:
+        ticket = self._tickets.pop(left.number)
+        ticket.ran = left.ran
+        self._gates.leave(ticket, now)
+        self._tell_decided()
+
+    def leave_all(self, now: float) -> None:
+        """The worker has ended. Its places go first, so that its slots pass to the living."""
+        tickets, self._tickets = self._tickets.values(), {}
+        for ticket in sorted(tickets, key=lambda each: each.verdict is Verdict.ADMITTED):
+            self._gates.leave(ticket, now)
+        self._tell_decided()
+
+    def _tell(self, number: int) -> None:
+        if ticket := self._tickets.get(number):
+            self._channel.send(m.Decided(number, ticket.verdict, ticket.admitted_at))
+
+    def _tell_decided(self) -> None:
+        for ticket in self._gates.decided:
+            if ticket.notify is not None:
+                ticket.notify()
+        self._gates.decided.clear()
