@@ -7,6 +7,7 @@ import heapq
 from itertools import count
 from math import inf
 
+from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.tenant import Tenant, TenantLimits
 from pgdeadline.session.login import Login, Startup
@@ -29,9 +30,12 @@ class Rig:
         self.server = Postgres(**server)
         login = Login(Startup.read(wire.startup(user="app")), False, True)
         login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
-        tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits or TenantLimits())
+        limits = limits or TenantLimits()
+        tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits)
         policies = Policies([tenant])
         self.session = Session(Context(epoch=EPOCH, policies=policies), login)
+        self.session.notify = lambda: self.session.end or self.report(self.session.tick)
+        self.gates, self.rivals = self.session.context.gates, []
         self.replies = wire.Replies()  # all that the client has got
         self.partial = bytearray()
         self.cancels = []  # when each was sent
@@ -49,8 +53,44 @@ class Rig:
     def close(self):
         self.report(self.session.client_closed)
 
+    def rival(self, holds, patience=inf):
+        """Another session of the tenant asks for a slot, and keeps it for `holds` seconds."""
+        ticket = Ticket(self.session.rule.slots[0], "rival", self.now, self.now + patience)
+
+        def leave():
+            self.gates.leave(ticket, self.now)
+            self._notify()
+
+        def decided():
+            if ticket.verdict is Verdict.ADMITTED:
+                self._after(holds, leave)
+
+        ticket.notify = decided
+        self.rivals.append(ticket)
+        self.gates.enter(ticket, self.now)
+        decided()
+        self._notify()
+        return ticket
+
+    def slots_held(self):
+        """By the session, going by the gate's own count."""
+        in_use = sum(gate.in_use for gate in self.gates.tenants.values())
+        return in_use - sum(ticket.verdict is Verdict.ADMITTED for ticket in self.rivals)
+
+    def _notify(self):
+        while self.gates.decided:
+            self.gates.decided.pop(0).notify()
+
     def report(self, event, *arguments):
         event(*arguments, self.now)
+        if self.session.end is not None:
+            self.session.review_slots(self.now)
+        woken = self.session.attention
+        self._act()
+        assert woken or not self.gates.decided, "nobody is told that a slot is theirs"
+        self._notify()
+
+    def _act(self):
         session = self.session
         if self.ended_at < inf:
             return

@@ -12,7 +12,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from pgdeadline.policy.gate import Verdict
 from pgdeadline.policy.rule import Mode
+from pgdeadline.policy.tenant import TenantLimits
 from tests.session.ledger import Ledger
 from tests.session.model import CALL, EPOCH, Postgres, take_messages
 from tests.session.rig import Rig
@@ -24,6 +26,12 @@ SLACK = 0.2  # cancel_grace, and a few round trips at the worst latency
 RULES = [
     *[{}, {"set_local": False}, {"idle_in_transaction": 0.3}] * 2,
     *[{"default": 0.1}, {"max": 0.1}, {"transaction": 0.4}, {"mode": Mode.OBSERVE, "max": 0.1}],
+]
+LIMITS = [
+    *[None] * 3,
+    TenantLimits(concurrency=1),
+    TenantLimits(concurrency=1, queue=1, queue_timeout=0.2),
+    TenantLimits(concurrency=2, queue=0),
 ]
 TAGS = one_of(["", "", "", 50, 50, 100, 60_000, 0, 0.15, 0.4, -1.0])  # timeouts and deadlines
 WORK = st.builds(
@@ -68,18 +76,22 @@ class Conversation(RuleBasedStateMachine):
 
     @initialize(
         policy=one_of(RULES),
+        limits=one_of(LIMITS),
         pooled=st.booleans(),
         weather=WEATHER,
         own=one_of([0, 0, 70, 5000]),
         may_call=one_of([True, True, False]),
         commit_time=one_of([0, 0.3]),
     )
-    def connect(self, policy, pooled, weather, **server):
-        self.rig, self.options = Rig(policy, pooled, **server), server
+    def connect(self, policy, limits, pooled, weather, **server):
+        self.rig, self.options = Rig(policy, pooled, limits=limits, **server), server
+        self.limits = limits
+        self.rig.wait(1)  # a real clock never reads 0
         self.observing = "mode" in policy
         self.all_timed = bool(policy.keys() & {"default", "max", "transaction"})
         self.change_weather(weather)
         self.rig.watchers.append(self.on_time)
+        self.rig.watchers.append(self.slots_add_up)
         self.sent = self.unsent = b""
         self.ids, self.expired = count(1), set()
         self.left, self.left_at, self.last_busy = False, inf, 0.0
@@ -189,6 +201,37 @@ class Conversation(RuleBasedStateMachine):
         self.send(wire.copy_data("1\n") + wire.COPY_DONE + (b"" if simple else SYNC))
         self.send(wire.close_statement() + SYNC)  # a later Bind must not start a COPY unawares
 
+    @precondition(lambda self: self.limits)
+    @rule(
+        holds=st.lists(one_of([0.02, 0.1, 1]), min_size=1, max_size=3), patience=one_of([0.1, inf])
+    )
+    def compete(self, holds, patience):
+        for each in holds:
+            self.rig.rival(each, patience)
+
+    @precondition(lambda self: self.limits and not self.left)
+    @rule(tag=TAGS, sql=WORK, simple=st.booleans(), how=one_of(["stay", "cancel", "leave"]))
+    def queue_up(self, tag, sql, simple, how):
+        self.compete([0.1] * self.limits.concurrency, inf)
+        if simple:
+            self.query(tag, [sql], 0.01)
+        else:
+            self.extended(tag, sql, SYNC, 0.01, 0)
+        session = self.rig.session
+        if how == "stay" or session.end or not session.tickets:
+            return
+        if session.tickets[-1].verdict is Verdict.WAITING:
+            ran = len(self.rig.server.history)
+            if how == "leave":
+                self.leave(simple, False)
+                self.rig.wait(2)
+            else:
+                ticket = session.tickets[-1]
+                self.rig.report(session.client_cancelled)
+                self.rig.wait(0)
+                assert ticket.verdict is Verdict.LEFT or session.runs
+            assert len(self.rig.server.history) == ran, "it left the queue, yet ran"
+
     @rule(weather=WEATHER)
     def change_weather(self, weather):
         vars(self.rig).update(weather)
@@ -207,6 +250,22 @@ class Conversation(RuleBasedStateMachine):
             self.send(wire.TERMINATE)
         self.left, self.left_at = True, self.rig.now
         self.rig.close()
+
+    def slots_add_up(self, now):
+        rig, session, work = self.rig, self.rig.session, self.rig.server.running
+        if not self.limits:
+            return
+        held = rig.slots_held()
+        assert held == sum(each.verdict is Verdict.ADMITTED for each in session.tickets) <= 1
+        for gate in rig.gates.tenants.values():
+            assert gate.in_use <= self.limits.concurrency
+            assert not gate.waiting() or gate.in_use == self.limits.concurrency
+        if self.observing or session.end is not None:
+            assert not session.tickets
+        elif work is not None and work.id:
+            assert held, f"runs without a slot: {work}"
+        elif session.between_transactions() and not session.held:
+            assert not session.tickets, "an idle session keeps its slot"
 
     def on_time(self, now):
         rig, server, work = self.rig, self.rig.server, self.rig.server.running
@@ -259,6 +318,8 @@ class Conversation(RuleBasedStateMachine):
             self.settle()
         rig.wait(10)
         self.limits_and_cancels_are_well_aimed()
+        if rig.session.end is not None or rig.server.status == "I":
+            assert not rig.slots_held(), "a slot has leaked"
         ledger, server = Ledger(self.sent, rig.replies), rig.server
         ran = [work.id for work in server.history if work.id]
         assert len(ran) == len(set(ran)), "a statement ran twice"
@@ -277,7 +338,10 @@ class Conversation(RuleBasedStateMachine):
         expected = wire.Replies(take_messages(direct.output))
         rolled_back = rig.session.context.tally.transactions_rolled_back
         assert not (self.observing and rolled_back)
-        if not rolled_back and "57014" not in rig.replies.sqlstates + expected.sqlstates:
+        if not rolled_back and not {"57014", "53000"} & {
+            *rig.replies.sqlstates,
+            *expected.sqlstates,
+        }:
             assert rig.replies == expected
 
 

@@ -16,7 +16,7 @@ from pgdeadline.policy.rule import Slots
 MAX_ESTIMATES: Final = 1000  # routes of one tenant; past this they start afresh
 _SAMPLES: Final = 32
 _MIN_SAMPLES: Final = 3
-# Without a run for this long, the next one goes ahead whatever the estimate, and renews it.
+# After this long without a run, or of refusals, one goes ahead whatever the estimate, to renew it.
 _STALE_AFTER: Final = 1.0
 _OVERLOAD_LASTS: Final = 1.0
 
@@ -47,6 +47,7 @@ class _Estimate:
     def __init__(self) -> None:
         self.samples: deque[float] = deque(maxlen=_SAMPLES)
         self.last_run = -inf
+        self.refusing_since = inf
         self.low = self.high = 0.0
 
     def add(self, seconds: float, now: float) -> None:
@@ -122,6 +123,9 @@ class Gate:
     def _admit(self, ticket: Ticket, now: float) -> None:
         self.in_use += 1
         ticket.verdict, ticket.admitted_at = Verdict.ADMITTED, now
+        estimate = self._estimates.get(ticket.route)
+        if estimate is not None and ticket.due - now < estimate.low:
+            estimate.refusing_since = inf
 
     def _decide(self, ticket: Ticket, verdict: Verdict) -> None:
         ticket.verdict = verdict
@@ -129,9 +133,11 @@ class Gate:
 
     def _is_hopeless(self, ticket: Ticket, now: float) -> bool:
         estimate = self._estimates.get(ticket.route)
-        if estimate is None or now - estimate.last_run > _STALE_AFTER:
+        if estimate is None or not 0 < ticket.due - now < estimate.low:
             return ticket.due <= now
-        return ticket.due - now < estimate.low
+        # A route's slow statements must not keep its quick ones from ever being measured.
+        estimate.refusing_since = min(estimate.refusing_since, now)
+        return now - min(estimate.last_run, estimate.refusing_since) <= _STALE_AFTER
 
     def _has_time(self, ticket: Ticket, now: float) -> bool:
         """Half of its budget, or thrice a slow run if that is more and it ever had as much."""

@@ -5,6 +5,7 @@ customer's flood waits in its own queue and not in everyone's.
 """
 
 from math import inf
+from typing import Final
 
 from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.policy.rule import Rule, Slots
@@ -14,13 +15,15 @@ from pgdeadline.session.state import State
 from pgdeadline.session.tally import SHED
 from pgdeadline.sql.statement import Kind
 
+_JUST_AFTER: Final = 1e-6  # at the floor itself it has not yet expired
+
 
 def needs_slot(s: State, run: Run) -> bool:
     """Not for a Parse alone: a client that prepares while its others hold slots would deadlock."""
     kind = run.statement.kind
     return (
         (run.executes or run.streams)
-        and not (s.in_block or s.slot_used or run.passive)
+        and not ((s.in_block and not s.owes_slot) or s.slot_used or run.passive)
         and kind is not Kind.CLEANUP
         and kind is not Kind.REPLICATION
     )
@@ -41,7 +44,7 @@ def admit(s: State, run: Run, rule: Rule, now: float) -> bool:
             s.turn, s.queued = run.started, run
             s.wake(give_up_at)
             if run.budget is not None:
-                s.wake(now + run.budget.left(run.started, now) - rule.floor)
+                s.wake(now + run.budget.left(run.started, now) - rule.floor + _JUST_AFTER)
         else:
             s.refusal = (wording.shed(run, ticket, now), SHED)
         return False
@@ -75,7 +78,7 @@ def review(s: State, now: float) -> None:
 
 def _ticket(s: State, run: Run, slots: Slots, now: float) -> Ticket:
     budget, route, due = run.budget, run.route, inf
-    if run.statement.in_block_after:
+    if run.statement.in_block_after or s.in_block:
         # The slot is for the whole transaction, so its time is judged against others like it.
         route += "\0block"
         due = inf if budget is None else budget.transaction.due

@@ -135,16 +135,20 @@ def _dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
         requests.close_unnamed(s, run, ahead)
 
     if s.retry is not None:
-        run.attempt = s.retry.attempts
-        run.hidden += s.retry.repeated
-        run.replies -= s.retry.repeated
+        lock_retry.resume(run, s.retry)
     s.turn = None
     run.in_block = s.in_block
     run.transaction = s.transaction if first_command(run) in _ENDS else transaction
     requests.mirror(s, run)
+    if run.executes or run.binds is not None:
+        # A BEGIN adopts what its unit has done so far, which a retry's ROLLBACK would lose.
+        first = run.executes and not (s.in_block or s.unit_worked)
+        s.begin_text = _lone_begin(run) if first and statement.in_block_after else b""
+        s.unit_worked = True
+    if s.owes_slot and (gated or not s.in_block):
+        s.owes_slot = False
     if run.executes:
         s.transaction = transaction
-        s.begin_text = b"" if s.in_block or not statement.in_block_after else _lone_begin(run)
         if statement.tags is not None and statement.tags.problem is not None:
             s.context.tally.bad_tags += 1
         if statement.in_block_after is not None or first_command(run) is Command.ROLLBACK_TO:

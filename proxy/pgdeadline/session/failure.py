@@ -4,7 +4,7 @@ from typing import Final
 
 from pgdeadline.session import lock_retry, outcomes, requests, watchdog, wording
 from pgdeadline.session.run import Carrier, Copy, Purpose, Run
-from pgdeadline.session.state import State
+from pgdeadline.session.state import Retry, State
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, LOCK_TIMEOUT, TIMEOUT
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.errors import CODE, MESSAGE, POSITION, ROUTINE, Fields
@@ -29,7 +29,11 @@ def on_notice(s: State, message: bytes, now: float) -> bytes | None:
                 "the budget ran out while the commit waited for a synchronous standby"
             )
         if run.shift:
-            return s.release(_unshifted(message, run.shift))
+            message = _unshifted(message, run.shift)
+        if run.retries and lock_retry.is_repeat(run, message):
+            return b""
+        if run.shift:
+            return s.release(message)
     return s.release(message) if s.held_reply else None
 
 
@@ -49,10 +53,13 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
         return _on_own_error(s, run, fields, message, now)
 
     s.close_unnamed |= run.borrows_unnamed and run.hidden != 0
-    if run.hidden and fields.get(CODE) == errors.INSUFFICIENT_PRIVILEGE:
+    ours = run.hidden > run.repeated
+    if ours and fields.get(CODE) == errors.INSUFFICIENT_PRIVILEGE:
         s.limits.may_call = False
         if run.replay is not None and not run.in_block:
             run.purpose = Purpose.REPLAY
+            if run.attempt:
+                s.retry = Retry(run.attempt, now, run.repeated, b"", run.notices)
             requests.undo(s, run)
             return b""
     if run.error is not None:
@@ -64,7 +71,7 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
             message = _unshifted(message, run.shift)
             fields = errors.read_fields(message)
         reply = explain(s, run, fields, message, now)
-    if run.outcome == LOCK_TIMEOUT and not run.hidden and s.limits.ours(1, run.limits[1]):
+    if run.outcome == LOCK_TIMEOUT and not ours and s.limits.ours(1, run.limits[1]):
         notice = lock_retry.on_lock_timeout(s, run, fields, now)
         if notice is not None:
             return notice

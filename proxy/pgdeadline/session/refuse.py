@@ -25,6 +25,8 @@ def refuse(s: State, run: Run, error: bytes, outcome: int, now: float) -> bool:
     s.note_activity(now)
     # A Query or an unnamed Parse destroys the unnamed statement even when it fails.
     destroys_unnamed = run.parses == b"" or (run.simple and not run.function_call)
+    if s.retry is not None and s.retry.repeated:
+        destroys_unnamed = False  # the client has seen its Parse succeed
     if s.rolled_back is not None or not (s.unit_open or (s.in_block and not s.failed)):
         s.close_unnamed |= destroys_unnamed
         s.to_client.append(error)

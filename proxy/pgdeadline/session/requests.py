@@ -45,6 +45,7 @@ def end_unit(s: State) -> None:
     """A Sync or a Query has been sent."""
     s.ready_owed += 1
     s.unit_open = s.unflushed = s.unit_executed = s.unit_steers = s.unit_suspended = False
+    s.unit_worked = False
     if s.transaction is not None and not s.in_block:
         s.transaction = None
         s.limits.forget()

@@ -181,7 +181,7 @@ def _execute(s: State, state: RolledBack, run: Run, now: float) -> bool:
     s.close_unnamed |= run.simple
     if s.rolled_back is None and run.statement.in_block_after:
         chain = requests.own_run(Purpose.CHAIN)
-        s.in_block = True
+        s.in_block = s.owes_slot = True
         s.transaction = requests.next_transaction(s, run.statement, now)
         requests.send_own(s, chain, (state.begin,), now)
         s.status = IN_BLOCK

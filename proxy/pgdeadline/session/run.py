@@ -88,6 +88,9 @@ class Run:
     retries: bool = False  # after a lock timeout
     attempt: int = 0  # how many came before this one
     begin_text: bytes = b""
+    repeated: int = 0  # of the hidden replies, the last so many are the client's from before
+    notices: tuple[bytes, ...] = _NO_ROWS  # that the client has had, from any attempt
+    notices_due: tuple[bytes, ...] = _NO_ROWS  # those that this attempt has yet to repeat
     # Its clock.
     rule: Rule | None = None  # None where it is plain
     budget: Budget | None = None

@@ -61,7 +61,7 @@ class Session(State):
     def client_closed(self, now: float) -> None:
         """Nothing more will come from the client."""
         if self.end is None and not self.client_gone:
-            if self.queued is None and frontend.holds_terminate(self):
+            if self.queued is None and self.retry is None and frontend.holds_terminate(self):
                 watchdog.start_grace(self, now)
             else:
                 watchdog.abandon(self, now)

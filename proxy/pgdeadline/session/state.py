@@ -72,6 +72,7 @@ class Retry:
     at: float
     repeated: int  # replies that the client has had already
     begin: bytes  # the BEGIN of its transaction, if it has one
+    notices: tuple[bytes, ...]  # that the client has had already
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +159,7 @@ class State:
         self.skipping = False  # after an error, up to the client's Sync
         self.unit_open = False  # extended messages since the last Sync or Query
         self.unit_executed = False
+        self.unit_worked = False  # with a Bind or Execute of the client's own
         self.unit_steers = False  # with a command that begins, ends or recovers a transaction
         self.unit_suspended = False  # with a portal that is bound and not run to its end
         self.unflushed = False
@@ -172,6 +174,7 @@ class State:
 
         self.tickets: list[Ticket] = []
         self.slot_used = False  # the statement that took them has been sent or refused
+        self.owes_slot = False  # clean-up began this block, so its first statement takes the slot
         self.queued: Run | None = None
         self.notify: Callable[[], None] | None = None  # the caller's way to have `tick` called
         self.begin_text = b""  # a BEGIN that nothing has followed yet

@@ -103,7 +103,9 @@ def client_cancelled(s: State) -> None:
     run = s.runs[0] if s.runs else None
     if run is not None and run.purpose is Purpose.CLIENT:
         run.client_cancelled = True
-    elif s.held and (run is None or run.purpose is not Purpose.SETTLE) and _holds_statement(s):
+    elif s.retry is not None or (
+        s.held and (run is None or run.purpose is not Purpose.SETTLE) and _holds_statement(s)
+    ):
         s.refusal = (wording.USER_CANCEL, CLIENT_CANCEL)
 
 

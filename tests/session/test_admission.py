@@ -1,0 +1,65 @@
+"""One session and its rivals for a single slot, on a fake clock."""
+
+import pytest
+
+from pgdeadline.policy.tenant import TenantLimits
+from tests.session.rig import Rig
+from tests.support import wire
+
+INSERT = "INSERT INTO t SELECT work(1, 100)"
+
+
+@pytest.fixture
+def rig():
+    rig = Rig(limits=TenantLimits(concurrency=1))
+    rig.wait(1)  # a real clock never reads 0
+    return rig
+
+
+@pytest.fixture(params=[wire.query, lambda sql: wire.extended(sql, "1") + wire.SYNC])
+def flight(request):
+    return request.param
+
+
+def test_time_in_the_queue_is_charged(rig, flight):
+    rig.rival(holds=0.1)
+    assert rig.ask(flight(f"/*timeout='150ms'*/ {INSERT}")).sqlstates == ["57014"]
+    assert rig.now == pytest.approx(1.15, abs=0.005)
+
+
+def test_what_expires_in_the_queue_is_never_sent(rig, flight):
+    rig.rival(holds=1)
+    assert rig.ask(flight(f"/*timeout='50ms'*/ {INSERT}")).sqlstates == ["57014"]
+    assert rig.now == pytest.approx(1.05, abs=0.002)
+    rig.wait(2)
+    assert (rig.server.history, rig.slots_held()) == ([], 0)
+
+
+def test_a_cancel_beats_a_slot_that_comes_free_at_the_same_time(rig, flight):
+    rival = rig.rival(holds=5)
+    rig.send(flight(INSERT))
+    rig.session.client_cancelled(rig.now)
+    rig.gates.leave(rival, rig.now)
+    rig.gates.decided.pop().notify()
+    assert rig.wait(1).sqlstates == ["57014"]
+    assert (rig.server.history, rig.slots_held()) == ([], 0)
+
+
+def test_later_statements_and_clean_up_never_queue(rig, flight):
+    rig.query("BEGIN")
+    rig.rival(holds=5)
+    for sql in (INSERT, "COMMIT", "SET statement_timeout=70"):
+        assert not rig.ask(flight(sql)).errors
+    assert rig.now < 2
+    assert rig.slots_held() == 0
+
+
+def test_a_chain_from_a_rolled_back_transaction_needs_a_slot_again(rig, flight):
+    rig.query("/*timeout='50ms'*/ BEGIN")
+    rig.wait(1)
+    rig.rival(holds=2)
+    assert rig.query("ROLLBACK AND CHAIN").status == "T"
+    assert rig.now < 3
+    assert rig.ask(flight(INSERT)).status == "T"
+    assert rig.server.history[0].started >= 4
+    assert rig.slots_held() == 1
