@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         from pgdeadline.cli.check import report
 
         return report(bad.problems)
+    except BrokenPipeError:  # as in `pgdeadline explain ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 
