@@ -24,6 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python scripts/check_narrowing.py
 	$(BIN)/lint-imports
 
 # Every part, or one: make bench ARGS=speed, make bench ARGS='overload --plot'

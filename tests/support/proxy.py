@@ -84,7 +84,9 @@ class Proxy(Process, Endpoint):
         """Fails if the proxy logged a traceback since the last check."""
         log = self.log()
         new, self._checked = log[self._checked :], len(log)
-        assert "Traceback (most recent call last)" not in new, f"the proxy logged:\n{new}"
+        assert "Traceback (most recent call last)" not in new, "the proxy logged:\n" + "\n".join(
+            line for line in new.splitlines() if '"stopped a statement"' not in line
+        )
 
     def metrics(self):
         status, body = self.get("/metrics")

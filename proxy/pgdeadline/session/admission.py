@@ -21,16 +21,19 @@ _JUST_AFTER: Final = 1e-6  # at the floor itself it has not yet expired
 def needs_slot(s: State, run: Run) -> bool:
     """Not for a Parse alone: a client that prepares while its others hold slots would deadlock."""
     kind = run.statement.kind
+    # Most drivers send a bare BEGIN, so a tenant's tag can come only with the statement after it.
+    first = not s.in_block or s.owes_slot or s.begin_text != b""
     return (
         (run.executes or run.streams)
-        and not ((s.in_block and not s.owes_slot) or s.slot_used or run.passive)
+        and first
+        and not (s.slot_used or run.passive)
         and kind is not Kind.CLEANUP
         and kind is not Kind.REPLICATION
     )
 
 
-def admit(s: State, run: Run, rule: Rule, now: float) -> bool:
-    """Whether it has its slots. If it never will, `s.refusal` is set."""
+def enqueue(s: State, run: Run, rule: Rule, now: float) -> bool:
+    """Whether it has to wait for its slots. If it will never get them, `s.refusal` is set."""
     for position, slots in enumerate(rule.slots):
         if position == len(s.tickets):
             s.tickets.append(_ticket(s, run, slots, now))
@@ -45,10 +48,10 @@ def admit(s: State, run: Run, rule: Rule, now: float) -> bool:
             s.wake(give_up_at)
             if run.budget is not None:
                 s.wake(now + run.budget.left(run.started, now) - rule.floor + _JUST_AFTER)
-        else:
-            s.refusal = (wording.shed(run, ticket, now), SHED)
-        return False
-    return True
+            return True
+        s.refusal = (wording.shed(run, ticket, now), SHED)
+        break
+    return False
 
 
 def is_waiting(s: State) -> bool:

@@ -66,11 +66,12 @@ def _dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     if s.idle_at <= now and s.in_block:
         rolled_back.roll_back(s, now)
         return wait(s)
-    if s.rolled_back is not None:
+    gone = s.rolled_back
+    if gone is not None:
         if runs:
             return wait(s)
         if not rolled_back.ends_itself(run):
-            return rolled_back.answer(s, s.rolled_back, run, message, now)
+            return rolled_back.answer(s, gone, run, message, now)
 
     statement = run.statement
     if statement.executes:
@@ -105,8 +106,8 @@ def _dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
     left = inf if budget is None else budget.left(run.started or now, now)
     expired = budget is not None and left < budget.rule.floor
     if gated and rule is not None and not expired and s.refusal is None and run.error is None:
-        admitted = admission.admit(s, run, rule, now)
-        if not admitted and s.refusal is None:
+        queued = admission.enqueue(s, run, rule, now)
+        if queued:
             return wait(s)
     if expired or _may_be_refused(s, run, now):
         refusal, outcome = _refusal(s, run, left, now)

@@ -186,9 +186,10 @@ def _extended(s: State, run: Run, buffer: bytes, position: int, end: int, now: f
             run.parses, run.prepared = name, Prepared(run.statement, run.text)
         elif kind == BIND:
             source = buffer[after + 1 : _string_end(buffer, after + 1, stop)][:NAME_BYTES]
-            if run.parses is None:
+            parsed = run.parses
+            if parsed is None:
                 _use(run, s.statements.get(source, UNSEEN))
-            elif source != run.parses:
+            elif source != parsed:
                 return position
             run.binds = name
         elif kind == EXECUTE:

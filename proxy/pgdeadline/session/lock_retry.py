@@ -9,7 +9,7 @@ from typing import Final
 from pgdeadline.session import requests, wording
 from pgdeadline.session.run import Purpose, Run
 from pgdeadline.session.state import Retry, State
-from pgdeadline.sql.statement import Command, Kind
+from pgdeadline.sql.statement import Command, Kind, Statement
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
 from pgdeadline.wire.framing import BIND, HEADER, PARSE, read_length
@@ -24,19 +24,23 @@ _QUERY: Final = re.compile(rb"\b(?:select|refresh|as\W++(?:values|table))\b", re
 
 def may_retry(s: State, run: Run) -> bool:
     """One DDL command that is all there is of its transaction so far."""
-    statement = run.statement
     return (
-        statement.kind is Kind.UTILITY
-        and statement.commands == (Command.OTHER,)
-        and not statement.commits_midway
+        is_undone_whole(run.statement, run.text)
         and run.ready
         and not run.streams
         and (s.begin_text != b"" if s.in_block else not s.unit_worked)
         # A pooler may hand the next attempt a connection that lacks the prepared statement.
         and (run.simple or run.parses == b"" or s.in_block or not s.pooled)
         and (run.simple or run.binds is not None)
-        and not statement.executes
-        and not (_STORES.search(run.text) and _QUERY.search(run.text))
+    )
+
+
+def is_undone_whole(statement: Statement, text: bytes) -> bool:
+    return (
+        statement.kind is Kind.UTILITY
+        and statement.commands == (Command.OTHER,)
+        and not (statement.commits_midway or statement.executes)
+        and not (_STORES.search(text) and _QUERY.search(text))
     )
 
 

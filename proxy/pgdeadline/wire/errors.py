@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgdeadline.wire.messages import ErrorResponse, NoticeResponse
+from pgdeadline.wire.framing import frame
 
 Fields = dict[bytes, bytes]
 
@@ -36,8 +36,9 @@ def read_fields(message: bytes) -> Fields:
 
 
 def write_fields(fields: Fields, notice: bool = False) -> bytes:
-    layout = NoticeResponse if notice else ErrorResponse
-    return layout.build(fields=[{"code": code, "value": text} for code, text in fields.items()])
+    # Not construct either: under overload most answers are errors, and must cost next to nothing.
+    body = b"".join([code + text + b"\0" for code, text in fields.items()]) + b"\0"
+    return frame(b"N" if notice else b"E", body)
 
 
 def is_fatal(fields: Fields) -> bool:

@@ -89,10 +89,6 @@ ReadyForQuery = Message(b"Z", "status" / Bytes(1))
 _Column = Struct("size" / Int32sb, "value" / If(this.size >= 0, Bytes(this.size)))
 DataRow = Message(b"D", "columns" / PrefixedArray(Int16ub, _Column))
 
-_Fields = "fields" / GreedyRange(Struct("code" / NoneOf(Bytes(1), [b"\0"]), "value" / _String))
-ErrorResponse = Message(b"E", _Fields, _End)
-NoticeResponse = Message(b"N", _Fields, _End)
-
 SYNC: Final = Message(b"S").build()
 FLUSH: Final = Message(b"H").build()
 TERMINATE: Final = Message(b"X").build()
