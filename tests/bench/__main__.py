@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.bench import overload, speed
+from tests.bench import latency, memory, overload, speed
 
 # A part has `add_options(parser)` and `main(options)`.
-PARTS = {"speed": speed, "overload": overload}
+PARTS = {"speed": speed, "latency": latency, "memory": memory, "overload": overload}
 
 
 def main():

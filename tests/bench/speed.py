@@ -1,132 +1,143 @@
-"""pgbench directly, through PgBouncer in session mode and through the proxy, without TLS.
+"""Throughput through the proxy against PgBouncer in session mode, without TLS."""
 
-The legs take turns within each round, and a ratio compares runs of one round, so that a machine
-whose speed drifts favours none of them.
-"""
-
-import os
-import re
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from tests.bench.common import SETTINGS, machine, positive
-from tests.bench.workloads import WORKLOADS
-from tests.support import pgbouncer
+from tests.bench import workloads as work
+from tests.bench.common import SETTINGS, machine, print_table
+from tests.bench.rounds import (
+    add_round_options,
+    duration,
+    middle,
+    play_rounds,
+    proxy_for,
+    ratios,
+    raw_client,
+    spread,
+    verdict,
+)
+from tests.bench.workloads import Copy, ExecuteMany, Pgbench, select
+from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import Postgres
-from tests.support.proxy import Proxy
 
-WARM_UP_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class Run:
-    per_second: float
-    cpu_per_query: float
-
-
-def cpu_seconds(server):
-    """User and system time of the server's own process, from Linux's /proc."""
-    fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+MODES = ("simple", "prepared")
+TPCB = Pgbench()
+DEADLINES, TIMEOUTS = (
+    Pgbench(work.NEXT_DEADLINE + work.SELECT.format(tags=tags), route="bench")
+    for tags in (work.DEADLINE_TAGS, work.TAGS)
+)
+ROWS = Pgbench(f"SELECT * FROM source LIMIT 50000{work.BULK_TAGS};", clients=1, route="bench")
 
 
-def measure(server, workload, seconds):
-    def counted():
-        name = "pgdeadline_statements_total"
-        return server.metrics().total(name, route=workload.route, outcome="ok")
-
-    counted_before = counted() if isinstance(server, Proxy) else None
-    cpu_before = cpu_seconds(server)
-    report = server.run(
-        "pgbench",
-        *("--no-vacuum", "--file=-", f"--protocol={workload.mode}", f"--time={seconds}"),
-        *(f"--client={workload.clients}", f"--jobs={min(workload.clients, 2)}"),
-        input=workload.script,
-        timeout=seconds + 60,
-    ).stdout
-    cpu = cpu_seconds(server) - cpu_before
-    queries = int(re.search(r"actually processed: (\d+)", report)[1]) * workload.queries
-    if counted_before is not None and counted() - counted_before < queries:
-        sys.exit(f"{workload.name}: the proxy did not count every query under its route")
-    return Run(float(re.search(r"tps = ([\d.]+)", report)[1]) * workload.queries, cpu / queries)
+class Row(NamedTuple):
+    name: str
+    at_least: float
+    aim: float
+    workload: object
+    base: object = None  # Without one, the base gets the same text, tags included.
+    server: str = "proxy"
+    base_server: str = "pgbouncer"
 
 
-def play_rounds(legs, workloads, rounds, seconds):
-    """Workload -> leg -> its run in each round."""
-    runs = {workload: {leg: [] for leg in legs} for workload in workloads}
-    names = list(legs)
-    for server in legs.values():
-        measure(server, workloads[0], WARM_UP_SECONDS)
-    for number in range(rounds):
-        print(f"round {number + 1} of {rounds}", file=sys.stderr)
-        first = number % len(names)
-        for workload in workloads:
-            for leg in names[first:] + names[:first]:
-                runs[workload][leg].append(measure(legs[leg], workload, seconds))
-    return runs
+TABLE = [
+    *(Row(f"select {mode} untagged", 0.8, 1.0, select(mode)) for mode in MODES),
+    *(Row(f"select {mode} tagged", 0.65, 0.9, select(mode, True)) for mode in MODES),
+    *(
+        Row(f"{mode} tags against by-hand", 2, 3, select(mode, True), Pgbench(work.BY_HAND, mode))
+        for mode in MODES
+    ),
+    Row("deadline against timeout", 0.9, 1.0, DEADLINES, TIMEOUTS, base_server="proxy"),
+    Row("tpc-b under a default", 0.65, 0.9, TPCB, server="policy"),
+    Row("50,000-row results", 0.95, 1.1, ROWS),
+    Row("copy in", 0.95, 1.1, Copy("COPY sink FROM STDIN")),
+    Row("copy out", 0.95, 1.1, Copy("COPY source TO STDOUT")),
+    Row("executemany of 10,000 rows", 0.6, 0.9, ExecuteMany()),
+]
 
 
-def report(runs):
-    table = Table(box=box.MARKDOWN)
-    table.add_column("Workload", no_wrap=True)
-    for heading in (
-        "PgBouncer q/s",
-        "Direct",
-        "Proxy",
-        "Proxy range",
-        "Proxy CPU",
-        "PgBouncer CPU",
-    ):
-        table.add_column(heading, justify="right")
-    for workload, legs in runs.items():
-        base = legs["pgbouncer"]
-        direct, proxy = (
-            [run.per_second / other.per_second for run, other in zip(legs[leg], base, strict=True)]
-            for leg in ("direct", "proxy")
-        )
-        table.add_row(
-            workload.name,
-            f"{median(run.per_second for run in base):,.0f}",
-            f"{median(direct):.2f}",
-            f"{median(proxy):.2f}",
-            f"{min(proxy):.2f}-{max(proxy):.2f}",
-            *(
-                f"{median(run.cpu_per_query for run in legs[leg]) * 1e6:.1f} us"
-                for leg in ("proxy", "pgbouncer")
-            ),
-        )
-    Console(width=120).print(table)
+def check_budgets(proxy, policy):
+    """A ratio means nothing unless the limits reach Postgres."""
+    for server, tags in ((proxy, work.TAGS), (policy, "")):
+        with raw_client(server) as client:
+            if client.value(f"SELECT current_setting('statement_timeout'){tags}") == "0":
+                sys.exit("SET LOCAL is not in force")
+
+
+def check_deadlines(postgres, proxy):
+    """Has Postgres record each statement's deadline, and when its timer would fire."""
+    postgres.sql("CREATE UNLOGGED TABLE seen (deadline bigint, fires float8)")
+    script = (
+        f"{work.NEXT_DEADLINE}INSERT INTO seen SELECT :own, extract(epoch FROM"
+        " clock_timestamp() + CAST(current_setting('statement_timeout') AS interval))"
+        f"{work.DEADLINE_TAGS};"
+    )
+    Pgbench(script, route="bench").run(proxy, 1)
+    seen = postgres.sql("SELECT * FROM seen")
+    if len(dict(seen)) < len(seen):
+        sys.exit("two statements had the same deadline")
+    if (error := max(abs(fires - deadline / 1e6) for deadline, fires in seen)) > 0.25:
+        sys.exit(f"a statement's limit was {error:.3f} s from its deadline")
+
+
+def cells(row, ours, base, direct=None):
+    each = ratios(ours, base)
+    return [
+        row.name,
+        f"{median(each):.2f}",
+        spread(each),
+        *(f"{row.at_least:.2f}", f"{row.aim:.1f}", verdict(median(each) >= row.at_least)),
+        *(f"{middle(runs, 'per_second'):,.1f}" for runs in (ours, base)),
+        *(duration(middle(runs, "cpu_each")) for runs in (ours, base)),
+        *([f"{median(ratios(direct, base)):.2f}"] if direct else []),
+    ]
 
 
 def add_options(parser):
-    parser.add_argument("--rounds", type=positive, default=5)
-    parser.add_argument("--seconds", type=positive, default=3, help="of each run")
-    parser.add_argument("--only", default="", help="workloads whose name has all of these words")
+    add_round_options(parser)
+    parser.add_argument("--only", default="", help="rows whose name has all of these words")
+    parser.add_argument("--direct", action="store_true", help="also run straight to Postgres")
 
 
 def main(options):
     words = set(options.only.lower().split())
-    workloads = [workload for workload in WORKLOADS if words <= set(workload.name.split())]
-    if not workloads:
-        sys.exit(f"--only fits none of: {', '.join(each.name for each in WORKLOADS)}")
+    rows = [row for row in TABLE if words <= set(row.name.split())]
+    if not rows:
+        sys.exit(f"--only fits none of: {'; '.join(row.name for row in TABLE)}")
+    workloads = {row.workload for row in rows}
 
     with (
         Postgres(options.postgres, SETTINGS) as postgres,
-        pgbouncer.PgBouncer(postgres, "session") as pooler,
-        Proxy(postgres.url(sslmode="disable"), postgres=postgres) as proxy,
+        PgBouncer(postgres, "session") as pooler,
+        proxy_for(postgres) as proxy,
+        proxy_for(postgres, budget='default = "5s"') as policy,
     ):
-        postgres.run("pgbench", "--initialize")
-        legs = {"direct": postgres, "pgbouncer": pooler, "proxy": proxy}
-        runs = play_rounds(legs, workloads, options.rounds, options.seconds)
+        postgres.run(
+            "pgbench", "--initialize", f"--scale={TPCB.clients if TPCB in workloads else 1}"
+        )
+        work.create_bulk_tables(postgres)
+        check_budgets(proxy, policy)
+        if DEADLINES in workloads:
+            check_deadlines(postgres, proxy)
+        servers = {"pgbouncer": pooler, "proxy": proxy, "policy": policy}
+        legs = {
+            row: [
+                (servers[row.server], row.workload),
+                (servers[row.base_server], row.base or row.workload),
+                *[(postgres, row.workload)] * options.direct,
+            ]
+            for row in rows
+        }
+        # Rows that share a leg run next to each other, and run it once.
+        order = sorted(rows, key=lambda row: [r.workload for r in rows].index(row.workload))
+        runs = play_rounds([leg for row in order for leg in legs[row]], options)
     print(
-        f"{machine(postgres)}"
-        f"\nMedians of {options.rounds} rounds of {options.seconds} s. Direct and Proxy are"
-        " throughput as a ratio to PgBouncer's. CPU is for one query."
+        f"{machine(postgres)}\nMedians of {options.rounds} rounds of {options.seconds} s."
+        " The base is PgBouncer, except that deadline and timeout both go through the proxy."
+        f"\nRates and CPU are for one transaction, result, COPY of {work.COPY_ROWS:,} rows or call."
     )
-    report(runs)
+    headings = ["Work", "Ratio", "Range", "At least", "Aim", "Result", "Proxy /s", "Base /s"]
+    print_table(
+        [*headings, "Proxy CPU", "Base CPU", *["Direct"] * options.direct],
+        [cells(row, *(runs[leg] for leg in legs[row])) for row in rows],
+    )
