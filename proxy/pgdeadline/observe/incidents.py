@@ -12,7 +12,7 @@ from typing import Final
 from pgdeadline.session.state import Stopped
 from pgdeadline.sql.redact import redact
 
-LINES_PER_SECOND: Final = 50
+LINES_PER_SECOND: Final = 10
 BURST: Final = 200
 _REPORT_AFTER: Final = 1.0
 _TRACEPARENT: Final = re.compile(r"[\da-f]{2}-([\da-f]{32})-[\da-f]{16}-[\da-f]{2}", re.ASCII)

@@ -19,12 +19,14 @@ _MIN_SAMPLES: Final = 3
 # After this long without a run, or of refusals, one goes ahead whatever the estimate, to renew it.
 _STALE_AFTER: Final = 1.0
 _OVERLOAD_LASTS: Final = 1.0
+_ASIDE_PER_SLOT: Final = 2
 
 
 class Verdict(Enum):
     WAITING = auto()
     ADMITTED = auto()
     QUEUE_FULL = auto()
+    CROWDED_OUT = auto()  # by work that has more of its time left
     HOPELESS = auto()  # it has less time left than its route's recent runs took
     LEFT = auto()
 
@@ -109,7 +111,7 @@ class Gate:
             if self._waiting:
                 ticket = self._waiting.popitem(last=False)[0]
                 if now < self._overloaded_until and not self._has_time(ticket, now):
-                    self._aside[ticket] = None
+                    self._step_aside(ticket, now)
                     continue
             else:
                 ticket = self._aside.popitem()[0]
@@ -119,6 +121,13 @@ class Gate:
             else:
                 self._admit(ticket, now)
                 self._decided.append(ticket)
+
+    def _step_aside(self, ticket: Ticket, now: float) -> None:
+        """A few are kept for a lull. The rest are told now, which frees their apps' connections."""
+        self._aside[ticket] = None
+        if len(self._aside) > _ASIDE_PER_SLOT * self.concurrency:
+            self._overloaded_until = now + _OVERLOAD_LASTS
+            self._decide(self._aside.popitem(last=False)[0], Verdict.CROWDED_OUT)
 
     def _admit(self, ticket: Ticket, now: float) -> None:
         self.in_use += 1

@@ -23,29 +23,27 @@ from pgdeadline.wire.framing import (
     COPY_DATA,
     COPY_IN,
     DATA_ROW,
+    EMPTY_QUERY,
     ERROR,
     FAILED,
     FUNCTION_RESULT,
     HEADER,
     IDLE,
     IN_BLOCK,
+    NO_DATA,
     NOTICE,
     NOTIFICATION,
     PARAMETER_STATUS,
     PARSE_COMPLETE,
+    PORTAL_SUSPENDED,
     READY,
+    ROW_DESCRIPTION,
     ProtocolError,
-    read_length,
+    length_at,
+    part,
 )
 
 MAX_REPLY: Final = 256 << 20  # for what is held whole: anything but rows, CopyData and results
-# Each extended message is answered by exactly one of these, unless it fails.
-ENDS_EXTENDED: Final = frozenset(b"123nTCIs")
-_ENDS_OURS: Final = {
-    Carrier.EXTENDED: frozenset(b"123C"),
-    Carrier.PREFIX: frozenset(b"C"),
-    Carrier.QUERY: frozenset(b"Z"),
-}
 _ENDED: Final = (b"COMMIT\0", b"ROLLBACK\0")
 _NAME: Final = b"application_name\0"
 # A limit with less than this to spare could catch our next SET on a busy server.
@@ -66,7 +64,7 @@ def read(s: State, data: bytes, now: float) -> None:
     s.reply_left = 0
     while position <= last_header:
         kind = data[position]
-        stop: int = position + 1 + read_length(data, position + 1)[0]
+        stop = position + 1 + length_at(data, position + 1)
         if (kind == DATA_ROW or kind == COPY_DATA or kind == FUNCTION_RESULT) and (
             not runs or (not runs[0].hidden and runs[0].purpose is Purpose.CLIENT)
         ):
@@ -92,7 +90,7 @@ def read(s: State, data: bytes, now: float) -> None:
     elif position < end:
         inbox.add(data[position:])
     if start < position and start < end:
-        s.to_client.append(data[start:position])
+        s.to_client.append(part(data, start, position))
 
 
 def refuse_server(s: State, problem: str, now: float) -> None:
@@ -105,7 +103,7 @@ def refuse_server(s: State, problem: str, now: float) -> None:
 
 def _skip_rows(data: bytes, position: int, last_header: int) -> int:
     while position <= last_header and (data[position] == DATA_ROW or data[position] == COPY_DATA):
-        position += 1 + read_length(data, position + 1)[0]
+        position += 1 + length_at(data, position + 1)
     return position
 
 
@@ -122,15 +120,18 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
         s.read_ahead = s.reader = None
     if kind == PARAMETER_STATUS or kind == NOTIFICATION or not s.runs:
         return s.release(data[start:stop]) if s.held_reply else None
-    if kind == READY and data[stop - 1] not in messages.READY:
+    if kind == READY and data[stop - 1] not in (IDLE, IN_BLOCK, FAILED):
         raise ProtocolError("invalid transaction status")
     run = s.runs[0]
     if run.purpose is not Purpose.CLIENT:
         return own_replies.on_reply(s, run, kind, data[start:stop], now)
+    if run.closes_kept and kind == CLOSE_COMPLETE:
+        run.closes_kept = False
+        return b""
     if run.hidden:
-        if kind == DATA_ROW:
+        if kind == DATA_ROW and s.limits.unread:
             s.limits.read_own(data[start:stop])
-        elif kind in _ENDS_OURS[run.carrier]:
+        elif _ends_ours(run.carrier, kind):
             run.hidden -= 1
         return b""
     if kind == READY:
@@ -151,7 +152,7 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
         _copy_in(s, run)
     elif kind == COPY_BOTH:
         run.copy = Copy.BOTH
-    elif not run.simple and kind in ENDS_EXTENDED:
+    elif not run.simple and _ends_extended(kind):
         if kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE:
             run.undo = None
             if run.prepared is not None:
@@ -163,6 +164,24 @@ def _reply(s: State, kind: int, data: bytes, start: int, stop: int, now: float) 
                 s.unit_suspended = False
             requests.rest(s, now)
     return s.release(data[start:stop]) if s.held_reply else None
+
+
+def _ends_extended(kind: int) -> bool:
+    """Each extended message is answered by exactly one of these, unless it fails."""
+    return (
+        PARSE_COMPLETE <= kind <= CLOSE_COMPLETE
+        or kind == COMMAND_COMPLETE
+        or kind == ROW_DESCRIPTION
+        or kind == NO_DATA
+        or kind == EMPTY_QUERY
+        or kind == PORTAL_SUSPENDED
+    )
+
+
+def _ends_ours(carrier: Carrier, kind: int) -> bool:
+    if carrier is Carrier.QUERY:
+        return kind == READY
+    return kind == COMMAND_COMPLETE or PARSE_COMPLETE <= kind <= CLOSE_COMPLETE
 
 
 def _reports_our_name(s: State, message: bytes) -> bool:

@@ -10,7 +10,16 @@ from typing import Final
 
 from pgdeadline.policy.budget import Budget, Transaction, budget_for, inherited_budget
 from pgdeadline.policy.rule import Mode
-from pgdeadline.session import admission, inject, lock_retry, requests, retire, rolled_back, wording
+from pgdeadline.session import (
+    admission,
+    inject,
+    kept,
+    lock_retry,
+    requests,
+    retire,
+    rolled_back,
+    wording,
+)
 from pgdeadline.session.limits import NONE
 from pgdeadline.session.prepared import MAX_NAMES, TEXT_KEPT, with_prepared_tags
 from pgdeadline.session.refuse import refuse
@@ -134,6 +143,8 @@ def _dispatch(s: State, run: Run, message: bytes, now: float) -> bool:
         return False
     if s.close_unnamed:
         requests.close_unnamed(s, run, ahead)
+    if s.kept and not run.plain_select:
+        kept.close(s, run, ahead)
 
     if s.retry is not None:
         lock_retry.resume(run, s.retry)

@@ -44,6 +44,7 @@ def on_error(s: State, message: bytes, now: float) -> bytes:
         return s.release(message)
     # It may have skipped our SQL, or our Close.
     s.limits.unread, s.limits.trusted_until, s.name_in_doubt = False, 0.0, True
+    s.kept_usable = False
     if not s.runs:
         # A timer that fired as the last statement of an open unit ended.
         s.skipping = s.unit_open
@@ -168,9 +169,7 @@ def _skip_unit(s: State, failed: Run, now: float) -> None:
     """After an error in an extended message, the server discards everything up to a Sync."""
     runs = s.runs
     skipped = [runs[0]]
-    while len(runs) > 1:
-        run = runs[1]
-        del runs[1]
+    for run in runs[1:]:
         skipped.append(run)
         s.ready_owed -= run.ready
         if run.ready and not run.simple:
@@ -178,6 +177,7 @@ def _skip_unit(s: State, failed: Run, now: float) -> None:
             failed.ready = True
             s.ready_owed += 1
             break
+    del runs[1 : len(skipped)]
     first: dict[bytes, Run] = {}
     for run in reversed(skipped):
         if run.undo is not None:

@@ -30,7 +30,8 @@ from pgdeadline.wire.framing import (
     SYNC,
     TERMINATE,
     frame,
-    read_length,
+    length_at,
+    part,
 )
 
 MAX_TEXT: Final = 128 << 20  # a Query or Parse, which is held whole to find its tags
@@ -95,14 +96,14 @@ def holds_terminate(s: State) -> bool:
     while len(buffer) - position >= HEADER:
         if buffer[position] == TERMINATE:
             return True
-        position += 1 + max(4, read_length(buffer, position + 1)[0])
+        position += 1 + max(4, length_at(buffer, position + 1))
     return False
 
 
 def _message(s: State, buffer: bytes, start: int, end: int, now: float) -> int:
     """Deals with the message at `start`. Returns where it stopped, past `end` if it streams."""
     kind = buffer[start]
-    length: int = read_length(buffer, start + 1)[0]
+    length = length_at(buffer, start + 1)
     stop = start + 1 + length
     if not 4 <= length <= _MAX_LENGTH[kind]:
         return _malformed(s, kind)
@@ -149,7 +150,7 @@ def _message(s: State, buffer: bytes, start: int, end: int, now: float) -> int:
         if stop == _STOP:
             return _STOP
     run.streams = stop > end
-    if not dispatch(s, run, buffer[start:stop], now):
+    if not dispatch(s, run, part(buffer, start, stop), now):
         return _STOP
     if run.streams:
         s.passing = Passing.FORWARD if s.runs and s.runs[-1] is run else Passing.DROP
@@ -166,7 +167,7 @@ def _extended(s: State, run: Run, buffer: bytes, position: int, end: int, now: f
         if end - position < HEADER:
             return _need(s, position + HEADER)
         kind = buffer[position]
-        length: int = read_length(buffer, position + 1)[0]
+        length = length_at(buffer, position + 1)
         body, stop = position + HEADER, position + 1 + length
         if kind == SYNC and length == 4:
             run.ready = True
@@ -285,7 +286,7 @@ def _copy(s: State, buffer: bytes, start: int, stop: int, end: int) -> int:
         return stop
     else:
         while end - stop >= HEADER and buffer[stop] == COPY_DATA:
-            length: int = read_length(buffer, stop + 1)[0]
+            length = length_at(buffer, stop + 1)
             if length < 4 or stop + 1 + length > end:
                 break
             stop += 1 + length
@@ -293,7 +294,7 @@ def _copy(s: State, buffer: bytes, start: int, stop: int, end: int) -> int:
 
 
 def _forward(s: State, buffer: bytes, start: int, stop: int) -> int:
-    s.to_server.append(buffer[start:stop])
+    s.to_server.append(part(buffer, start, stop))
     s.passing = Passing.FORWARD
     return stop
 
@@ -315,10 +316,10 @@ def _pass_on(s: State, buffer: bytes, start: int, end: int) -> int:
     stop = min(end, start + s.passing_left)
     s.passing_left -= stop - start
     if s.passing is Passing.FORWARD:
-        s.to_server.append(buffer[start:stop])
+        s.to_server.append(part(buffer, start, stop))
         s.unflushed = s.unit_open and not s.passing_left
     elif s.passing is Passing.REFRAME and s.runs:
-        s.to_server.append(frame(b"d", buffer[start:stop]))
+        s.to_server.append(frame(b"d", part(buffer, start, stop)))
     return stop
 
 

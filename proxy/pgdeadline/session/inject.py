@@ -17,7 +17,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget, Transaction
-from pgdeadline.session import limits, requests
+from pgdeadline.session import kept, limits, requests
 from pgdeadline.session.limits import NONE, Commands, Pair, milliseconds
 from pgdeadline.session.prepared import UNSEEN
 from pgdeadline.session.run import NOTHING, Carrier, Purpose, Run
@@ -44,7 +44,7 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
     harmless = _is_harmless(s, run)
     wanted = _wanted(run, budget, left) if budget is not None and harmless else NONE
     commands: Commands = ()
-    plain = not s.pooled and _is_plain_select(run)
+    run.plain_select = plain = not s.pooled and _is_plain_select(run)
     if not plain:
         known.trusted_until = 0.0
     if not (s.failed or run.statement is NOTHING or requests.first_command(run) in _UNDOES_OURS):
@@ -66,6 +66,12 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
         elif may_select and known.may_call is None:
             return _ask(s, run, Purpose.ASK_PRIVILEGE, limits.MAY_CALL, now)
         elif may_select and known.may_call:
+            if _keeps_prepared(s, run, wanted, now):
+                known.applied = run.limits = wanted
+                run.replay = message
+                kept.send(s, run, wanted[0], wanted[1])
+                s.to_server.append(message)
+                return True
             commands = known.select(wanted, now)
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif known.usable and (s.in_block or (run.simple and not s.unit_executed)):
@@ -90,6 +96,18 @@ def send(s: State, run: Run, message: bytes, left: float, now: float) -> bool:
     else:
         s.to_server.append(message)
     return True
+
+
+def _keeps_prepared(s: State, run: Run, wanted: Pair, now: float) -> bool:
+    known = s.limits
+    return (
+        known.is_trusted(now)
+        and run.ready
+        and not (run.simple or s.in_block or s.unit_executed or s.runs)
+        and run.binds == b"" == run.name
+        and known.ours(0, wanted[0])
+        and known.ours(1, wanted[1])
+    )
 
 
 def _is_plain_select(run: Run) -> bool:

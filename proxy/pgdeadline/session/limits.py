@@ -33,7 +33,8 @@ SHOW: Final = tuple(b"SHOW " + name for name in NAMES)
 MAY_CALL: Final = (
     b"SELECT pg_catalog.has_function_privilege("
     b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
-    b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute')",
+    b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
+    b"pg_catalog.pg_backend_pid()",
 )
 
 _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
@@ -85,9 +86,13 @@ class Limits:
         statement, lock = wanted
         return statement if self.ours(0, statement) else 0, lock if self.ours(1, lock) else 0
 
+    def is_trusted(self, now: float) -> bool:
+        return self.applied == NONE and now < self.trusted_until and not self.unread
+
     def select(self, wanted: Pair, now: float) -> Commands:
-        applied, self.applied = self.applied, wanted
-        if applied == NONE and now < self.trusted_until and not self.unread:
+        trusted, applied = self.is_trusted(now), self.applied
+        self.applied = wanted
+        if trusted:
             commands = _set(self.tighter(wanted))
             self.snapshot |= bool(commands)
             return commands

@@ -12,7 +12,7 @@ from pgdeadline.session.state import Retry, State
 from pgdeadline.sql.statement import Command, Kind, Statement
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
-from pgdeadline.wire.framing import BIND, HEADER, PARSE, read_length
+from pgdeadline.wire.framing import BIND, HEADER, PARSE, length_at
 
 MAX_BACKOFF: Final = 30.0
 MAX_NOTICES: Final = 100  # a statement that sends more is not retried
@@ -99,7 +99,7 @@ def _unanswered(message: bytes, owed: int) -> tuple[bytes, int]:
     parts = []
     position = 0
     while position < len(message):
-        stop = position + 1 + read_length(message, position + 1)[0]
+        stop = position + 1 + length_at(message, position + 1)
         parts.append(message[position:stop])
         position = stop
     answered = len(parts) - 1 - owed  # the last is the Sync

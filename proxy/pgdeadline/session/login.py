@@ -46,13 +46,13 @@ def take_first_packet(inbox: Inbox) -> tuple[int, bytes] | None:
     if inbox.size < 4:
         return None
     buffer, start = inbox.gather(), inbox.position
-    size = framing.read_length(buffer, start)[0]
+    size = framing.length_at(buffer, start)
     if not 8 <= size <= MAX_STARTUP + 4:
         raise ProtocolError(f"invalid length of startup packet; the limit is {MAX_STARTUP} bytes")
     if inbox.size < size:
         return None
     inbox.advance(start + size)
-    return framing.read_length(buffer, start + 4)[0], buffer[start : start + size]
+    return framing.length_at(buffer, start + 4), buffer[start : start + size]
 
 
 class Login:

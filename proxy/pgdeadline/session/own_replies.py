@@ -78,6 +78,8 @@ def _learn(s: State, question: Run, subject: Run) -> None:
     values = [] if question.error is not None else _values(question)
     if question.purpose is Purpose.ASK_PRIVILEGE:
         known.may_call = values == [b"t"]
+        if values and limits.columns_of(question.rows[0], 1)[1:] not in ([], [b"%d" % s.pid]):
+            s.pooled = True  # the key that we were given is not this backend's
         return
     try:
         statement_timeout, lock_timeout = map(limits.read_setting, values)

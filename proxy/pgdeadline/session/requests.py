@@ -81,7 +81,7 @@ def start(s: State, run: Run, turn: float) -> None:
 def pop(s: State, now: float) -> Run:
     """The oldest request is answered."""
     runs = s.runs
-    run = runs.popleft()
+    run = runs.pop(0)
     if run.ready:
         s.ready_owed -= 1
     if (s.draining or s.give_up_at < inf) and not s.client_gone:

@@ -1,6 +1,5 @@
 """Everything that the parts of a session share. `session.py` explains how they fit together."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -152,7 +151,7 @@ class State:
         self.status = IDLE
 
         # The server as it will be once it has done all that was sent.
-        self.runs: deque[Run] = deque()
+        self.runs: list[Run] = []  # nearly always one, and compiled code is quick with lists
         self.ready_owed = 0
         self.in_block = False
         self.failed = False
@@ -165,6 +164,8 @@ class State:
         self.unflushed = False
         self.close_unnamed = False  # a refusal has destroyed it for the client, not in the server
         self.name_in_doubt = False  # an error may have left our statement prepared
+        self.kept = False  # see kept.py
+        self.kept_usable = False
         self.statements: dict[bytes, Prepared] = {}
         self.portals: dict[bytes, Prepared] = {}
         self.limits = Limits()

@@ -1,6 +1,5 @@
 """Counts in plain integers, which cost a tenth of a metric object. They are exported at scrape."""
 
-from bisect import bisect_left
 from typing import Final
 
 from pgdeadline.policy.gate import Gate
@@ -39,7 +38,11 @@ class Histogram:
         self.total = 0.0
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
+        # From the bottom, where nearly everything lies: compiled, that beats a call to bisect.
+        bounds, place = self.bounds, 0
+        while place < len(bounds) and bounds[place] < value:
+            place += 1
+        self.counts[place] += 1
         self.total += value
 
 

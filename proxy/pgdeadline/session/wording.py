@@ -58,6 +58,8 @@ def shed(run: Run, ticket: Ticket, now: float) -> bytes:
         return errors.error(errors.QUERY_CANCELED, STATEMENT_TIMEOUT, detail)
     if ticket.verdict is Verdict.WAITING:
         why = f"no slot came free within the queue_timeout of {duration(slots.queue_timeout)}"
+    elif ticket.verdict is Verdict.CROWDED_OUT:
+        why = "the queue is overloaded, and its slots go to work with more time left"
     else:
         why = f"the queue of {slots.queue:g} is full"
     detail = f"pgdeadline: {why}, at a concurrency of {slots.concurrency} {where}"

@@ -17,6 +17,8 @@ def is_plain_select(text: bytes) -> bool:
     """Whether a single command is a SELECT that calls no function. Any doubt gives False."""
     if len(text) > _MAX_TEXT or _SELECT.match(text) is None:
         return False
+    if b"pg_prepared" in text.lower():
+        return False
     if b"(" not in text:
         return True
     if b"--" in text:

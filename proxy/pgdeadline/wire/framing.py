@@ -48,8 +48,17 @@ IDLE: Final = 73  # I
 IN_BLOCK: Final = 84  # T
 
 _LENGTH: Final = Struct("!I")
-read_length: Final = _LENGTH.unpack_from
 write_length: Final = _LENGTH.pack
+
+
+def length_at(data: bytes, at: int) -> int:
+    """Compiled, this is ten times as quick as `struct`."""
+    return data[at] << 24 | data[at + 1] << 16 | data[at + 2] << 8 | data[at + 3]
+
+
+def part(data: bytes, start: int, stop: int) -> bytes:
+    """A slice. Compiled code would copy even the whole."""
+    return data if start == 0 and stop >= len(data) else data[start:stop]
 
 
 class ProtocolError(Exception):
@@ -102,7 +111,7 @@ class Inbox:
         if self.size < max(HEADER, self.need):
             return None
         buffer, start = self.gather(), self.position
-        size = 1 + read_length(buffer, start + 1)[0]
+        size = 1 + length_at(buffer, start + 1)
         if not HEADER <= size <= limit:
             raise ProtocolError(f"invalid message length {size - 1}; the limit here is {limit}")
         if size > self.size:
