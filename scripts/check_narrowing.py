@@ -12,7 +12,7 @@ from mypy.options import Options
 from mypy.server.subexpr import get_subexpressions
 
 SOURCE = Path("proxy")
-PARTS = ("session/*.py", "sql/*.py", "policy/budget.py", "net/relay.py")
+PARTS = ("session/*.py", "sql/*.py", "policy/*.py", "net/relay.py")
 
 
 def dotted(node):

@@ -39,7 +39,7 @@ def test_the_short_path_agrees_with_the_full_reader():
         body = b"".join(rng.choices(PIECES, k=rng.choice([0, 1, 2, 3, 8])))
         shape = comment() + rng.choice(FIRST) + rng.choice([b"", b" ", b" "]) + body + comment()
         how = rng.choice(DIALECTS)
-        short += reader._SHORT.fullmatch(shape) is not None
+        short += reader.SHORT.fullmatch(shape) is not None
         for digits in rng.sample(TIMES, 2):
             text = shape.replace(b"#", digits)
             assert read_statement(text, how) == read_in_full(text, how), text

@@ -23,6 +23,7 @@ from pgdeadline.wire import errors
 
 MAX_HELD_INPUT: Final = 256 << 10  # past this, a client whose statements wait is not read
 MAX_DRAINED: Final = 32 << 20  # held for a slow client, to free a backend that is out of time
+_WORTH_A_WRITE: Final = 64 << 10
 _PROBE_EVERY: Final = 0.4
 _LINGER: Final = 60.0  # for a slow client to take the last replies of a session that has ended
 _RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
@@ -64,6 +65,11 @@ class Relay:
         self._loop = asyncio.get_running_loop()
         self._client = client
         self._server = server
+        # Looked up once, not for each query.
+        self._client_write: Callable[[bytes], None] = client.write
+        self._server_write: Callable[[bytes], None] = server.write
+        self._client_closing: Callable[[], bool] = client.is_closing
+        self._server_closing: Callable[[], bool] = server.is_closing
         self._client_full = self._server_full = False  # its write buffer is over the limit
         self._client_paused = self._server_paused = False
         self.lingering: set[asyncio.Transport] = set()  # closed, but with bytes still to send
@@ -155,12 +161,12 @@ class Relay:
         if out := session.to_server:
             if self.mark_commit is not None:
                 self.mark_commit(self._may_be_committing())
-            if not self._server.is_closing():
-                self._server.write(out[0] if len(out) == 1 else b"".join(out))
+            if not self._server_closing():
+                _write(self._server_write, out)
             out.clear()
         if out := session.to_client:
-            if not self._client.is_closing():
-                self._client.write(out[0] if len(out) == 1 else b"".join(out))
+            if not self._client_closing():
+                _write(self._client_write, out)
             out.clear()
         if session.attention or self._client_full:
             self._attend()
@@ -294,6 +300,20 @@ class Relay:
         self._close(session.end)
         session.review_slots(monotonic())
         self._host.notify_decided()
+
+
+def _write(write: Callable[[bytes], None], parts: list[bytes]) -> None:
+    """In one piece, unless that would mean copying a lot."""
+    if len(parts) == 1:
+        write(parts[0])
+        return
+    first = 0
+    for at in range(len(parts)):
+        if len(parts[at]) > _WORTH_A_WRITE:
+            write(b"".join(parts[first:at]))
+            write(parts[at])
+            first = at + 1
+    write(b"".join(parts[first:] if first else parts))
 
 
 def _reset(transport: asyncio.Transport) -> None:

@@ -47,7 +47,7 @@ MAX_REPLY: Final = 256 << 20  # for what is held whole: anything but rows, CopyD
 _ENDED: Final = (b"COMMIT\0", b"ROLLBACK\0")
 _NAME: Final = b"application_name\0"
 # A limit with less than this to spare could catch our next SET on a busy server.
-_TIGHT: Final = 0.025
+TIGHT: Final = 0.025
 
 
 def read(s: State, data: bytes, now: float) -> None:
@@ -194,7 +194,7 @@ def _reports_our_name(s: State, message: bytes) -> bool:
 
 
 def _is_late(run: Run, now: float) -> bool:
-    return run.stopping or (run.limits[0] != 0 and run.limits[0] / 1000 - (now - run.sent) < _TIGHT)
+    return run.stopping or (run.limits[0] != 0 and run.limits[0] / 1000 - (now - run.sent) < TIGHT)
 
 
 def _copy_in(s: State, run: Run) -> None:
@@ -225,7 +225,7 @@ def _ready(s: State, run: Run, status: int, now: float) -> bytes | None:
     if run.limits[0] and run.outcome == OK and not s.runs and not s.client_gone:
         # A timer that fires as a statement ends lets it succeed, and fails the next one.
         spare = run.limits[0] / 1000 - (now - run.sent)
-        if status == IN_BLOCK and spare < _TIGHT:
+        if status == IN_BLOCK and spare < TIGHT:
             _settle(s, run, instead or messages.READY[status], now)
             return b""
         if status == IDLE and spare < 0.001 and not s.pooled:

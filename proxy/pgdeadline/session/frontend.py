@@ -75,7 +75,7 @@ def pump(s: State, now: float) -> None:
             if inbox.need:
                 inbox.need -= position
             break
-        s.read_ahead = None
+        s.read_ahead, s.text_ahead = None, b""
         if stop > end:
             s.passing_left, stop = stop - end, end
         position = stop
@@ -137,8 +137,7 @@ def _message(s: State, buffer: bytes, start: int, end: int, now: float) -> int:
         if stop > end:
             return _need(s, stop)
         run.simple = run.ready = run.executes = True
-        run.text = buffer[start + HEADER : stop - 1]
-        if not _read_text(s, run, now):
+        if not _read_text(s, run, buffer, start + HEADER, stop - 1, now):
             return _STOP
     elif kind == FUNCTION_CALL:
         run.simple = run.ready = run.executes = run.function_call = True
@@ -181,8 +180,7 @@ def _extended(s: State, run: Run, buffer: bytes, position: int, end: int, now: f
         after = _string_end(buffer, body, stop)
         name = buffer[body:after][:NAME_BYTES]
         if kind == PARSE:
-            run.text = buffer[after + 1 : _string_end(buffer, after + 1, stop)]
-            if not _read_text(s, run, now):
+            if not _read_text(s, run, buffer, after + 1, _string_end(buffer, after + 1, stop), now):
                 return _STOP
             run.parses, run.prepared = name, Prepared(run.statement, run.text)
         elif kind == BIND:
@@ -230,9 +228,12 @@ def _use(run: Run, prepared: Prepared) -> None:
     run.prepared, run.statement, run.text = prepared, prepared.statement, prepared.text
 
 
-def _read_text(s: State, run: Run, now: float) -> bool:
+def _read_text(s: State, run: Run, buffer: bytes, start: int, stop: int, now: float) -> bool:
     """False while a long text is read in slices, between which other clients are served."""
-    if s.read_ahead is None:
+    if s.read_ahead is not None:
+        run.text = s.text_ahead  # not cut out again: a copy of megabytes holds up everyone
+    else:
+        run.text = s.text_ahead = buffer[start:stop]
         if len(run.text) > _LEX_AT_ONCE:
             s.reader = StatementReader(run.text, s.dialect)
             s.wake(now)

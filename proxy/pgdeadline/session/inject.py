@@ -25,7 +25,7 @@ from pgdeadline.session.state import State
 from pgdeadline.sql.calls import is_plain_select
 from pgdeadline.sql.statement import Command, SetLocal
 from pgdeadline.wire import messages
-from pgdeadline.wire.framing import HEADER, write_length
+from pgdeadline.wire.framing import write_length
 
 _MAX_REPLAY: Final = 1 << 20
 _READS_OWN_TEXT: Final = b"current_query"  # it would return our prefix
@@ -181,7 +181,7 @@ def _carry(s: State, run: Run, commands: Commands, message: bytes) -> None:
             prefix = prefix.ljust(s.statements.get(name, UNSEEN).size + 1)
         run.carrier, run.hidden, run.shift = Carrier.PREFIX, len(commands), len(prefix)
         length = write_length(len(message) - 1 + len(prefix))
-        s.to_server += (b"Q" + length + prefix, message[HEADER:])
+        s.to_server += (b"Q" + length + prefix, run.text, message[-1:])
 
 
 def application_name(s: State, transaction: Transaction) -> bytes:

@@ -8,7 +8,7 @@ there are no bursts.
 from functools import lru_cache
 from typing import Final
 
-from pgdeadline.session.limits import NAMES
+from pgdeadline.session.limits import MAX_MS, NAMES
 from pgdeadline.session.run import Run
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
@@ -29,7 +29,7 @@ def send(s: State, run: Run, statement_timeout: int, lock_timeout: int) -> None:
         s.to_server.append(_PREPARE)
         run.hidden += 2
         s.kept = s.kept_usable = True
-    s.to_server.append(_run(statement_timeout << 32 | lock_timeout))
+    s.to_server.append(_run(statement_timeout << 31 | lock_timeout))
     run.hidden += 2
 
 
@@ -42,6 +42,6 @@ def close(s: State, run: Run, at: int) -> None:
 
 @lru_cache(maxsize=1024)
 def _run(both: int) -> bytes:
-    values = [b"%d" % value for value in (both >> 32, both & 0xFFFFFFFF)]
+    values = [b"%d" % value for value in (both >> 31, both & MAX_MS)]
     parameters = b"".join([write_length(len(value)) + value for value in values])
     return frame(b"B", b"\0" + _NAME + b"\0\0\0\0\2" + parameters + b"\0\0") + _EXECUTE

@@ -93,7 +93,7 @@ class Limits:
         trusted, applied = self.is_trusted(now), self.applied
         self.applied = wanted
         if trusted:
-            commands = _set(self.tighter(wanted))
+            commands = setting(*self.tighter(wanted))
             self.snapshot |= bool(commands)
             return commands
         self.unread = self.snapshot = True
@@ -150,7 +150,8 @@ def read_setting(shown: bytes) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _set(values: Pair) -> Commands:
+def setting(statement_timeout: int, lock_timeout: int) -> Commands:
+    values = (statement_timeout, lock_timeout)
     calls = [_set_config(name, value) for name, value in zip(NAMES, values, strict=True) if value]
     return (b"SELECT " + b",".join(calls),) if calls else ()
 

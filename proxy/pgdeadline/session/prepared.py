@@ -13,12 +13,18 @@ TEXT_KEPT: Final = 1024
 class Prepared:
     """A statement, the size of its text, and the start of that text for the log."""
 
-    __slots__ = ("pending", "plain_select", "size", "statement", "text")
+    __slots__ = ("ordinary", "pending", "plain_select", "size", "statement", "text")
 
     def __init__(self, statement: Statement, text: bytes) -> None:
         self.statement = statement
         self.size = len(text)
         self.text = text[:TEXT_KEPT]
+        self.ordinary = (  # the short path may run it
+            statement.kind is Kind.DATA
+            and statement.set_local is SetLocal.ANYWHERE
+            and len(statement.commands) == 1
+            and not (statement.copy_in or statement.executes or statement.changes_dialect)
+        )
         self.pending = False  # its Parse is not yet answered
         self.plain_select: bool | None = None  # worked out when first needed
 

@@ -76,6 +76,7 @@ class Run:
     hidden: int = 0  # replies to our SQL, which come first
     carrier: Carrier = _EXTENDED
     borrows_unnamed: bool = False  # our SQL is the unnamed statement until its Parse
+    short: bool = False  # sent by the short path, and no reply has come yet
     plain_select: bool = False
     closes_kept: bool = False  # one more reply of ours, ahead of those
     shift: int = 0  # the length of a prefix

@@ -139,6 +139,7 @@ class State:
         self.passing_left = 0
         self.reader: StatementReader | None = None  # part way through a long text
         self.read_ahead: Statement | None = None  # the next message's, so it is read only once
+        self.text_ahead = b""
         self.turn: float | None = None  # since when the next statement has waited on us alone
         self.refusal: tuple[bytes, int] | None = None  # the next statement's error and outcome
         self.client_gone = False
@@ -194,6 +195,8 @@ class State:
         self.route = self.parameters.get(b"application_name", b"").decode("utf-8", "replace")
         self.rule = self.policies.rule(self.tenant, self.route)
         self.series: Series | None = None  # made on first use
+        self.last_route, self.route_rule = self.route, self.rule  # the short path's last lookup
+        self.route_series: Series | None = None
 
     def between_transactions(self) -> bool:
         return not (self.runs or self.in_block or self.unit_open or self.rolled_back is not None)

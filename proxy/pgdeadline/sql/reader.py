@@ -100,7 +100,7 @@ def read_in_full(text: bytes, dialect: Dialect) -> Statement:
 # each end. All plain queries read alike, so the three groups alone decide the result.
 _COMMENT: Final = rb"(/\*[^*]{0,1024}+(?<!/)\*/|)"
 _UNDERSCORE: Final = rb"_(?![cCsSaA](?i:(?<=set_c)onfig|(?<=pg_s)ettings|dvisory_unlock))"
-_SHORT: Final = re.compile(
+SHORT: Final = re.compile(
     rb"""\s*+ %(comment)b \s*+
     (?: (?:SELECT|(?i:select|insert|update|delete|with|values|merge)) (?![\w$\x80-\xff])
         [^'"$;/_-]*+
@@ -115,7 +115,7 @@ _SHORT: Final = re.compile(
     re.VERBOSE,
 )
 _MAX_SHORT: Final = 65_536
-_DEADLINE: Final = re.compile(rb"deadline='?(\d{10,19}+(?:\.\d{1,9}+)?)(?=[',*]|\s\*)")
+DEADLINE: Final = re.compile(rb"deadline='?(\d{10,19}+(?:\.\d{1,9}+)?)(?=[',*]|\s\*)")
 
 # Keys are at most 2.2 kB. A full cache starts afresh, which costs each entry one more reading.
 MAX_CACHED: Final = 2048
@@ -129,7 +129,7 @@ _PLAIN_QUERY: Final = read_in_full(b"SELECT 1", dialect("UTF8", True))
 
 def read_statement(text: bytes, dialect: Dialect) -> Statement:
     """Read a text that has no trailing NUL. It never raises, and takes linear time."""
-    match = _SHORT.fullmatch(text) if len(text) <= _MAX_SHORT else None
+    match = SHORT.fullmatch(text) if len(text) <= _MAX_SHORT else None
     if match is None:
         return read_in_full(text, dialect)
     first, control, last = match.groups()
@@ -141,7 +141,7 @@ def read_statement(text: bytes, dialect: Dialect) -> Statement:
         return statement
 
     comments = first + last
-    digits = _DEADLINE.search(comments)
+    digits = DEADLINE.search(comments)
     deadline = 0.0 if digits is None else unix_seconds(float(digits[1]))
     if digits is None or not deadline:
         statement = _read_comments(first, control, last, dialect)
