@@ -2,7 +2,8 @@
 
 It knows transaction control, SET, SHOW, COPY FROM STDIN, the proxy's own SQL, and statements that
 call `work(id, ms)`, `stubborn(id, ms)` (which catches cancels) or `fail(id, ms)`. An INSERT
-writes its id and reports it as the row count. `$1` stands for the id.
+writes its id and reports it as the row count. `$1` stands for the id. A view named
+`work_id_ms` does the same without a call.
 """
 
 import re
@@ -13,7 +14,7 @@ from tests.support.wire import Message, command_complete, message, ready
 
 EPOCH = 1_800_000_000
 TIMER, LOCK = "statement_timeout", "lock_timeout"
-CALL = re.compile(r"(work|stubborn|fail)\((\d+), (\d+)\)")
+CALL = re.compile(r"(work|stubborn|fail)[(_](\d+)(?:, |_)(\d+)")
 COLUMN = re.compile(
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' THEN set_config\('\1','(\d+)',true\) "
     r"ELSE .*? END"
@@ -176,8 +177,11 @@ class Postgres:
             text = self._named(self.statements, second, "26000")
             if first and first in self.portals:
                 raise Failure("42P03")
-            parameter = body[len(first) + len(second) + 10 : -2].decode()
-            self.portals[first] = text.replace("$1", parameter)
+            parameters = Message("D", body[len(first) + len(second) + 4 : -2]).values
+            for number, value in enumerate(parameters, 1):
+                text = text.replace(f"${number},true", f"'{value}',true")
+                text = text.replace(f"${number}", value)
+            self.portals[first] = text
             self._send(message("2"))
         elif kind == "D":
             self._start("")

@@ -180,6 +180,7 @@ def _skip_unit(s: State, failed: Run, now: float) -> None:
     del runs[1 : len(skipped)]
     first: dict[bytes, Run] = {}
     for run in reversed(skipped):
+        s.kept |= run.closes_kept  # that Close is skipped too
         if run.undo is not None:
             first[run.undo[0]] = run
     for run in first.values():
