@@ -4,15 +4,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILED := build/compiled
+# Many tests mostly wait, so one process more than there are cores.
+PYTEST := $(BIN)/pytest --numprocesses=$(shell expr `getconf _NPROCESSORS_ONLN` + 1) --maxprocesses=8
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test compat lint bench soak servers package-check config-check
+.PHONY: demo test test-compiled compat lint bench soak servers package-check config-check
 
 demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
 
 test: servers
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --ignore=tests/compat $(ARGS)
+	$(PYTEST) --ignore=tests/compat $(ARGS)
+
+# The tests that bear most on the data path, against the build that `pip install` gives.
+# For all of them: make test-compiled ON_DATA_PATH=tests
+ON_DATA_PATH ?= tests/session tests/sql tests/policy tests/fuzz $(wildcard $(patsubst %,tests/e2e/test_%*.py, \
+	admission backpressure bursts cancels expired modes rolled_back same_random same_copy))
+test-compiled: servers $(COMPILED)
+	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m pgdeadline --version | grep compiled
+	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat $(ON_DATA_PATH) $(ARGS)
 
 # Also needs Node, npm and a JDK, which it installs with apt if it is root.
 # One process, because the tests of a driver share one run of its program.

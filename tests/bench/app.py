@@ -16,6 +16,7 @@ POOL = 250
 DEADLINE = 0.25
 RAMP = 0.5
 PATIENCE = 60
+WARM_UP = "/*timeout='5s'*/ SELECT count(*) FROM generate_series(1,1)"
 READY = wire.ready()
 SHED, TIMED_OUT, POOLER_GAVE_UP = b"\0C53000\0", b"\0C57014\0", b"query_wait_timeout"
 
@@ -94,7 +95,7 @@ class App:
             for connection in list(self.idle):
                 self.idle.remove(connection)
                 connection.request = (0, Tally())
-                connection.transport.write(wire.query("SELECT count(*) FROM generate_series(1,1)"))
+                connection.transport.write(wire.query(WARM_UP))
                 while connection not in self.idle:
                     await asyncio.sleep(0.001)
         return self

@@ -193,4 +193,7 @@ def test_the_manual_lists_every_setting_with_its_default():
 
 def test_version(capsys):
     assert main(["--version"]) == 0
-    assert capsys.readouterr().out == f"pgdeadline {version('pgdeadline')} (plain Python)\n"
+    from pgdeadline.session import session
+
+    build = "plain Python" if session.__file__.endswith(".py") else "compiled"
+    assert capsys.readouterr().out == f"pgdeadline {version('pgdeadline')} ({build})\n"

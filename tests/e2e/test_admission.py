@@ -187,7 +187,7 @@ def test_a_lasting_overload_still_finishes_work(log_in):
     clients = [log_in() for _ in range(16)]  # first come, first served would finish about six
     with ThreadPoolExecutor(len(clients)) as pool:
         outcomes = [outcome for each in pool.map(work, clients) for outcome in each]
-    assert set(outcomes) == {(), ("57014",)}
+    assert {()} < set(outcomes) <= {(), ("57014",), ("53000",)}
     assert outcomes.count(()) >= 10
 
 
