@@ -1,0 +1,1 @@
+"""Deadlines for Django."""

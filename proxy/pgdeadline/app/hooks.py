@@ -1,0 +1,75 @@
+"""What the driver hooks share: patching, and tags for statements that a driver caches."""
+
+import bisect
+import re
+import threading
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Final, TypeAlias
+from weakref import WeakKeyDictionary
+
+from pgdeadline.app.context import current_scope, no_deadline
+from pgdeadline.app.tags import write
+
+Method: TypeAlias = Callable[..., Any]
+
+# The only timeouts that a cached statement may carry, in ms, and how late they may make it.
+_ROUND_TIMEOUTS: Final = (
+    *(100, 200, 250, 300, 400, 500, 750, 800, 1000, 1500, 2000, 2500, 3000, 4000, 5000),
+    *(8000, 10_000, 15_000, 20_000, 25_000, 30_000, 45_000, 60_000, 120_000, 300_000),
+)
+_SLACK: Final = 50
+
+# A false match costs only a repeated comment.
+_MAY_BEGIN: Final = re.compile(r"\b(?:begin|start|chain)\b", re.IGNORECASE)
+
+_patching: Final = threading.Lock()
+
+# Connection -> the comment that the proxy has seen in its open transaction.
+announced: Final[WeakKeyDictionary[Any, str]] = WeakKeyDictionary()
+
+
+def may_begin(sql: str) -> bool:
+    return _MAY_BEGIN.search(sql) is not None
+
+
+def reusable_comment() -> str | None:
+    """Tags that a cached statement may keep, or None if only the exact deadline will do."""
+    scope = current_scope()
+    if scope is None:
+        return ""
+    if scope.deadline is None:
+        return write(route=scope.route())
+    left = (scope.deadline - time.time()) * 1000
+    index = bisect.bisect_left(_ROUND_TIMEOUTS, left)
+    if index == len(_ROUND_TIMEOUTS) or _ROUND_TIMEOUTS[index] - left > _SLACK:
+        return None
+    return write(timeout=f"{_ROUND_TIMEOUTS[index]}ms", route=scope.route())
+
+
+def patch(owner: object, name: str, hook: Method) -> None:
+    """Make `owner.name(...)` call `hook(original, ...)`, once however often this is called."""
+    with _patching:
+        original = getattr(owner, name)
+        # wraps() copies the mark, so it shows through a tracer's later wrapper too.
+        if getattr(original, "_pgdeadline", False):
+            return
+
+        @wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        vars(hooked)["_pgdeadline"] = True
+        setattr(owner, name, hooked)
+
+
+def untagged(original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """A hook for housekeeping, which must not fail because some request is late."""
+    with no_deadline():
+        return original(*args, **kwargs)
+
+
+async def untagged_async(original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with no_deadline():
+        return await original(*args, **kwargs)
