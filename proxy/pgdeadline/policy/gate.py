@@ -19,6 +19,7 @@ _MIN_SAMPLES: Final = 3
 # After this long without a run, or of refusals, one goes ahead whatever the estimate, to renew it.
 _STALE_AFTER: Final = 1.0
 _OVERLOAD_LASTS: Final = 1.0
+_LULL: Final = 0.5  # this long without a miss, and the next one starts another overload
 _ASIDE_PER_SLOT: Final = 2
 
 
@@ -71,7 +72,8 @@ class Gate:
         self._waiting: OrderedDict[Ticket, None] = OrderedDict()
         self._aside: OrderedDict[Ticket, None] = OrderedDict()
         self._estimates: dict[str, _Estimate] = {}
-        self._overloaded_until = -inf
+        self._overloaded_since = self._overloaded_until = -inf
+        self._last_miss = -inf
 
     def waiting(self) -> int:
         return len(self._waiting) + len(self._aside)
@@ -96,7 +98,7 @@ class Gate:
         verdict, ticket.verdict = ticket.verdict, Verdict.LEFT
         waited = verdict is Verdict.WAITING or ticket.admitted_at > ticket.since
         if waited and verdict is not Verdict.LEFT and ticket.due - now < 0.005:
-            self._overloaded_until = now + _OVERLOAD_LASTS
+            self._note_overload(now)
         if verdict is Verdict.WAITING:
             self._waiting.pop(ticket, None)
             self._aside.pop(ticket, None)
@@ -116,17 +118,24 @@ class Gate:
             else:
                 ticket = self._aside.popitem()[0]
             if self._is_hopeless(ticket, now):
-                self._overloaded_until = now + _OVERLOAD_LASTS
+                self._note_overload(now)
                 self._decide(ticket, Verdict.HOPELESS)
             else:
                 self._admit(ticket, now)
                 self._decided.append(ticket)
 
+    def _note_overload(self, now: float) -> None:
+        if now - self._last_miss > _LULL:
+            self._overloaded_since = now
+        self._last_miss, self._overloaded_until = now, now + _OVERLOAD_LASTS
+
     def _step_aside(self, ticket: Ticket, now: float) -> None:
-        """A few are kept for a lull. The rest are told now, which frees their apps' connections."""
+        """After a burst these still get their turn. Under lasting overload only a few can."""
         self._aside[ticket] = None
-        if len(self._aside) > _ASIDE_PER_SLOT * self.concurrency:
-            self._overloaded_until = now + _OVERLOAD_LASTS
+        lasting = self._last_miss - self._overloaded_since >= _OVERLOAD_LASTS
+        while lasting and len(self._aside) > _ASIDE_PER_SLOT * self.concurrency:
+            # Told now rather than at its deadline, which frees its app's connection.
+            self._last_miss, self._overloaded_until = now, now + _OVERLOAD_LASTS
             self._decide(self._aside.popitem(last=False)[0], Verdict.CROWDED_OUT)
 
     def _admit(self, ticket: Ticket, now: float) -> None:

@@ -173,8 +173,8 @@ def _send_timed(
     else:
         run.limits, run.replay = wanted, data
         if run.simple:
-            prefix = _prefix(wanted[0] << 31 | wanted[1])
-            run.carrier, run.hidden, run.shift = Carrier.PREFIX, 1, len(prefix)
+            prefix, run.hidden = _prefix(wanted[0] << 31 | wanted[1])
+            run.carrier, run.shift = Carrier.PREFIX, len(prefix)
             length = write_length(len(data) - 1 + len(prefix))
             s.to_server.append(b"".join([b"Q", length, prefix, run.text, data[-1:]]))
         else:
@@ -186,8 +186,16 @@ def _send_timed(
 
 
 @lru_cache(maxsize=1024)
-def _prefix(both: int) -> bytes:
-    return limits.setting(both >> 31, both & limits.MAX_MS)[0] + b";"
+def _prefix(both: int) -> tuple[bytes, int]:
+    """The text, and how many commands it is."""
+    values = (both >> 31, both & limits.MAX_MS)
+    commands = limits.setting(*values)
+    # SET is cheaper, but only round values keep pg_stat_statements small.
+    if all(limits.step_up(value) == value for value in values):
+        commands = tuple(
+            b"SET LOCAL %b=%d" % pair for pair in zip(limits.NAMES, values, strict=True)
+        )
+    return b";".join(commands) + b";", len(commands)
 
 
 def answer(s: State, run: Run, data: bytes, now: float) -> bool:
