@@ -63,6 +63,13 @@ def _length(value: object) -> int | None:
     return 0 if _text(value) == "0" else _count(value)
 
 
+def _attempts(value: object) -> int:
+    try:
+        return _count(value) or 1
+    except ValueError:
+        raise ValueError('write a whole number above 0, or "off" for no retries') from None
+
+
 def _switch(value: object) -> bool:
     if _text(value) not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
         raise ValueError("write true or false")
@@ -119,7 +126,7 @@ TABLES: Final[Mapping[str, Keys]] = {
         "idle_session": _limit,
         "max_lifetime": _limit,
     },
-    "lock_retry": {"attempts": _count, "backoff": _span},
+    "lock_retry": {"attempts": _attempts, "backoff": _span},
 }
 
 

@@ -29,7 +29,7 @@ class TenantLimits:
 
 @dataclass(frozen=True, slots=True)
 class LockRetry:
-    attempts: int | None = 5
+    attempts: int = 5
     backoff: float = 0.2
 
 
@@ -72,7 +72,7 @@ def rule_for(login: Tenant, route: str, tagged: Tenant | None) -> Rule:
             named |= table == route
             _add(values, origins, tenant.routes[table], f'{file} [routes."{table}"]')
         if tenant.lock_retry is not None:
-            values["lock_attempts"] = tenant.lock_retry.attempts or 1
+            values["lock_attempts"] = tenant.lock_retry.attempts
             values["lock_backoff"] = tenant.lock_retry.backoff
         limits = tenant.limits
         if limits.concurrency is not None:
