@@ -21,7 +21,6 @@ test: servers
 ON_DATA_PATH ?= tests/session tests/sql tests/policy tests/fuzz $(wildcard $(patsubst %,tests/e2e/test_%*.py, \
 	admission backpressure bursts cancels expired modes rolled_back same_random same_copy))
 test-compiled: servers $(COMPILED)
-	PYTHONPATH=$(CURDIR)/$(COMPILED) $(BIN)/python -m pgdeadline --version | grep compiled
 	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat $(ON_DATA_PATH) $(ARGS)
 
 # Also needs Node, npm and a JDK, which it installs with apt if it is root.
@@ -65,6 +64,8 @@ config-check: $(VENV)/.dev
 $(COMPILED): $(VENV)/.dev setup.py $(shell find proxy -name '*.py')
 	rm -rf $@ build/lib*
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ .
+	@PYTHONPATH=$(CURDIR)/$@ $(BIN)/python -m pgdeadline --version | grep compiled \
+		|| { rm -rf $@; echo "It did not compile: pip install -v . says why."; exit 1; }
 
 # Ahead of pytest, so that a slow download counts against no test's time limit.
 servers: $(VENV)/.dev

@@ -132,8 +132,9 @@ class Gate:
     def _step_aside(self, ticket: Ticket, now: float) -> None:
         """After a burst these still get their turn. Under lasting overload only a few can."""
         self._aside[ticket] = None
-        lasting = self._last_miss - self._overloaded_since >= _OVERLOAD_LASTS
-        while lasting and len(self._aside) > _ASIDE_PER_SLOT * self.concurrency:
+        if self._last_miss - self._overloaded_since < _OVERLOAD_LASTS:
+            return
+        for _ in range(len(self._aside) - _ASIDE_PER_SLOT * self.concurrency):
             # Told now rather than at its deadline, which frees its app's connection.
             self._last_miss, self._overloaded_until = now, now + _OVERLOAD_LASTS
             self._decide(self._aside.popitem(last=False)[0], Verdict.CROWDED_OUT)
