@@ -42,6 +42,7 @@ _SHOWN: Final = re.compile(rb"(\d{1,10})(d|h|min|s|ms)?")
 # Before Postgres 16 each distinct SET is a row of pg_stat_statements. These make at most 250.
 _MANTISSAS: Final = (10, 12, 15, 18, 20, 25, 30, 40, 45, 50, 60, 70, 80, 90)
 _STEPS: Final = sorted({m * 10**e // 10 for m in _MANTISSAS for e in range(9)} | {MAX_MS})
+_ROUND: Final = frozenset(_STEPS)
 
 
 class Limits:
@@ -125,6 +126,17 @@ def milliseconds(seconds: float) -> int:
     if seconds == inf or seconds * 1000 > MAX_MS:
         return 0
     return max(1, ceil(seconds * 1000 - 1e-6))
+
+
+def prefix(statement: int, lock: int) -> tuple[bytes, int]:
+    """For a Query, when both are known to be tighter: the text, and how many commands it is."""
+    # SET is cheaper, but only round values keep pg_stat_statements small.
+    if statement in _ROUND and lock in _ROUND:
+        return b"SET LOCAL statement_timeout=%d;SET LOCAL lock_timeout=%d;" % (statement, lock), 2
+    return (
+        b"SELECT pg_catalog.set_config('statement_timeout','%d',true),"
+        b"pg_catalog.set_config('lock_timeout','%d',true);" % (statement, lock)
+    ), 1
 
 
 def step_up(value: int) -> int:

@@ -4,7 +4,6 @@ It does what `frontend`, `dispatch`, `inject` and `backend` would do, and leaves
 either half can be left to them. Each half changes nothing until it knows that it applies.
 """
 
-from functools import lru_cache
 from math import inf
 from typing import Final
 
@@ -173,7 +172,7 @@ def _send_timed(
     else:
         run.limits, run.replay = wanted, data
         if run.simple:
-            prefix, run.hidden = _prefix(wanted[0] << 31 | wanted[1])
+            prefix, run.hidden = limits.prefix(wanted[0], wanted[1])
             run.carrier, run.shift = Carrier.PREFIX, len(prefix)
             length = write_length(len(data) - 1 + len(prefix))
             s.to_server.append(b"".join([b"Q", length, prefix, run.text, data[-1:]]))
@@ -183,19 +182,6 @@ def _send_timed(
     run.rule, run.route, run.series = rule, route, series
     run.budget, run.transaction = budget, transaction
     return True
-
-
-@lru_cache(maxsize=1024)
-def _prefix(both: int) -> tuple[bytes, int]:
-    """The text, and how many commands it is."""
-    values = (both >> 31, both & limits.MAX_MS)
-    commands = limits.setting(*values)
-    # SET is cheaper, but only round values keep pg_stat_statements small.
-    if all(limits.step_up(value) == value for value in values):
-        commands = tuple(
-            b"SET LOCAL %b=%d" % pair for pair in zip(limits.NAMES, values, strict=True)
-        )
-    return b";".join(commands) + b";", len(commands)
 
 
 def answer(s: State, run: Run, data: bytes, now: float) -> bool:
