@@ -234,7 +234,9 @@ def add_options(parser):
         help="in multiples of capacity",
     )
     parser.add_argument("--only", nargs="+", choices=runs, default=runs)
-    parser.add_argument("--concurrency", type=positive, default=CORES + 1, help="pgdeadline's slots")
+    parser.add_argument(
+        "--concurrency", type=positive, default=CORES + 1, help="pgdeadline's slots"
+    )
     parser.add_argument("--seed", type=int, default=1, help="of the arrivals")
     parser.add_argument(
         "--plot", nargs="?", const="docs/overload.svg", metavar="FILE", help="default: %(const)s"
