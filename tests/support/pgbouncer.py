@@ -1,31 +1,16 @@
 """The system's PgBouncer, or Debian's unpacked into the cache, in front of a scratch Postgres."""
 
-import functools
-import os
-import shutil
 import signal
 
-from pgdeadline.cli.scratch.cache import cached, write_launchers
 from pgdeadline.cli.scratch.cluster import SUPERUSER
-from pgdeadline.cli.scratch.debian import apt
-from pgdeadline.cli.scratch.system import ScratchError, as_server, free_port, hand_over
+from pgdeadline.cli.scratch.system import as_server, free_port, hand_over
+from tests.support.daemons import daemon
 from tests.support.postgres import ROLES, Endpoint
 from tests.support.process import Process
 
 
-@functools.cache
 def program():
-    def unpack(folder):
-        with apt() as packages:
-            packages.unpack(folder, "pgbouncer")
-        write_launchers(folder, [folder / "usr/sbin/pgbouncer"])
-
-    if found := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin"):
-        return found
-    try:
-        return str(cached("pgbouncer", unpack) / "bin/pgbouncer")
-    except ScratchError as error:
-        raise ScratchError(f"install PgBouncer and put it on PATH ({error})") from error
+    return daemon("PgBouncer")
 
 
 class PgBouncer(Process, Endpoint):

@@ -1,7 +1,6 @@
 """Takes a new client from its first packet to a session, or passes on its cancel."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import socket
@@ -11,7 +10,7 @@ from typing import Final
 
 from pgdeadline.net.config import Config
 from pgdeadline.net.tls import ALPN, HANDSHAKE_RECORD, Certificate
-from pgdeadline.net.upstream import Connector, Route, UpstreamError
+from pgdeadline.net.upstream import Connector, Route, UpstreamError, is_loopback
 from pgdeadline.observe.incidents import warn
 from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup, take_first_packet
 from pgdeadline.session.password import PasswordLogin
@@ -252,8 +251,7 @@ class Greeter:
         peer = self.client.transport.get_extra_info("peername")
         if not peer or not route.loopback or self._connector.upstream.sslcert:
             return False
-        ip = ipaddress.ip_address(peer[0])
-        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+        return is_loopback(peer[0])
 
 
 def or_none(seconds: float) -> float | None:

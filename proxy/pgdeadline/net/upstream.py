@@ -14,10 +14,11 @@ from typing import Final, NoReturn
 from pgdeadline.net.config import Address, Upstream
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.tls import ALPN, pause_exactly
+from pgdeadline.wire.messages import SSL_REQUEST_CODE
 
 SSLMODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
-_SSL_REQUEST: Final = struct.pack("!ii", 8, 80877103)
+_SSL_REQUEST: Final = struct.pack("!ii", 8, SSL_REQUEST_CODE)
 # An address that drops packets must not use up the time of those after it.
 _NEXT_ADDRESS_AFTER: Final = 2.0
 
@@ -43,10 +44,12 @@ class Route:
     @property
     def loopback(self) -> bool:
         """Loopback TCP; a Unix socket does not count."""
-        if self.address.socket_path:
-            return False
-        ip = ipaddress.ip_address(self.address.host)
-        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+        return not self.address.socket_path and is_loopback(self.address.host)
+
+
+def is_loopback(numeric_host: str) -> bool:
+    ip = ipaddress.ip_address(numeric_host)
+    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
 class Connector:

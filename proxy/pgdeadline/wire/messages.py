@@ -82,7 +82,6 @@ Authentication = Message(b"R", "code" / Int32ub, "data" / GreedyBytes)
 AuthenticationSASL = Message(
     b"R", Const(AUTHENTICATION_SASL, Int32ub), "mechanisms" / GreedyRange(_Name), _End
 )
-BackendKeyData = Message(b"K", "pid" / Int32ub, "secret" / GreedyBytes)
 ParameterStatus = Message(b"S", "name" / _String, "value" / _String)
 CommandComplete = Message(b"C", "tag" / _String)
 ReadyForQuery = Message(b"Z", "status" / Bytes(1))
