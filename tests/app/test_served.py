@@ -55,8 +55,10 @@ def postgres(shared_postgres):
 
 
 @pytest.fixture(scope="module")
-def apps(postgres):
-    with Proxy(postgres) as proxy, ExitStack() as stack:
+def apps(postgres, tmp_path_factory):
+    policies = tmp_path_factory.mktemp("policies")
+    (policies / "default.toml").write_text('[budget]\nlock = "90%"')
+    with Proxy(postgres, "--policies", policies) as proxy, ExitStack() as stack:
         yield {name: stack.enter_context(Server(APPS[name], proxy.url())) for name in APPS}
 
 

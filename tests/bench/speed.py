@@ -60,7 +60,7 @@ def check_budgets(proxy, policy):
     """A ratio means nothing unless the limits reach Postgres."""
     for server, tags in ((proxy, work.TAGS), (policy, "")):
         with raw_client(server) as client:
-            if client.value(f"SELECT current_setting('statement_timeout'){tags}") == "0":
+            if client.value(f"SELECT in_force('statement_timeout'){tags}") == "0":
                 sys.exit("SET LOCAL is not in force")
 
 
@@ -69,7 +69,7 @@ def check_deadlines(postgres, proxy):
     postgres.sql("CREATE UNLOGGED TABLE seen (deadline bigint, fires float8)")
     script = (
         f"{work.NEXT_DEADLINE}INSERT INTO seen SELECT :own, extract(epoch FROM"
-        " clock_timestamp() + CAST(current_setting('statement_timeout') AS interval))"
+        " clock_timestamp() + CAST(in_force('statement_timeout') AS interval))"
         f"{work.DEADLINE_TAGS};"
     )
     Pgbench(script, route="bench").run(proxy, 1)

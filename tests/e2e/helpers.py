@@ -8,7 +8,7 @@ from tests.support.wire import SYNC, bind, close_statement, execute, parse
 SLEEP = "SELECT pg_sleep(30)"  # ends only if something stops it
 TIMEOUT_MESSAGE = "canceling statement due to statement timeout"
 CANCEL_MESSAGE = "canceling statement due to user request"
-LIMITS = "SELECT current_setting('statement_timeout'), current_setting('lock_timeout')"
+LIMITS = "SELECT in_force('statement_timeout'), in_force('lock_timeout')"
 
 
 def timeout(duration):

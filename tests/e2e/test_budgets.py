@@ -67,7 +67,7 @@ def test_the_budget_is_set_in_the_server(client, send, in_block):
     for tag in [timeout("20s"), deadline_in(20)]:
         statement, lock = map(milliseconds, send(client, tag + LIMITS).rows[0])
         assert 15_000 < statement <= 20_001
-        assert lock == pytest.approx(statement * 0.9, abs=50)
+        assert lock == 0
     assert send(client, "/*timeout='9s',lock_timeout='2s'*/" + LIMITS).rows[0][1] == "2s"
 
 
@@ -233,10 +233,10 @@ def test_a_lock_budget_ends_a_lock_wait(client, direct, sql, tag):
             assert replies.error["D"].startswith("pgdeadline:")
 
 
-def test_a_lock_wait_gets_most_of_the_budget_by_default(client, direct):
+def test_a_lock_wait_gets_the_whole_budget_unless_a_lock_budget_is_asked_for(client, direct):
     direct().run("BEGIN; UPDATE items SET name = 'held'")
-    with takes(0.85):
-        assert client.extended(timeout("1s") + "DELETE FROM items").sqlstates == ["55P03"]
+    with takes(0.49):
+        assert_timed_out(client.extended(timeout("500ms") + "DELETE FROM items"))
 
 
 def test_nowait_is_not_blamed_on_a_budget(client, send, direct):

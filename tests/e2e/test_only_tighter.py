@@ -6,7 +6,7 @@ from tests.e2e.helpers import LIMITS, SLEEP, milliseconds, takes, timeout
 from tests.support.wait import wait_until
 from tests.support.wire import SYNC, extended, function_call, query
 
-LOOSE = timeout("1min")
+LOOSE = "/*timeout='1min',lock_timeout='54s'*/ "
 STRICT = [("7s", "3s")]
 OWN = [("10min", "5min")]
 CURRENT_SETTING, SET_CONFIG = 2077, 2078  # fixed OIDs of built-in functions

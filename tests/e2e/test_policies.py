@@ -110,10 +110,10 @@ def test_the_default_stops_a_statement_without_tags(tenant, send):
 
 def test_a_tag_replaces_the_default_up_to_max(tenant, send):
     client = tenant("shop")
-    assert limits(client, "", send) == (20, 18)
-    assert limits(client, timeout("30s"), send) == (30, 27)
-    assert limits(client, timeout("1h"), send) == (50, 45)
-    assert limits(client, deadline_in(3600), send) == (50, 45)
+    assert limits(client, "", send) == (20, 0)
+    assert limits(client, timeout("30s"), send) == (30, 0)
+    assert limits(client, timeout("1h"), send) == (50, 0)
+    assert limits(client, deadline_in(3600), send) == (50, 0)
 
 
 SLOW_DDL = "ALTER TABLE items ADD CHECK (id > 1 OR pg_sleep({})::text = '')"

@@ -92,7 +92,7 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
     policy.write_text('[limits]\nconnections = 2\n[budget]\ndefault = "2h"\nmargin = "1ms"')
     proxy.process.send_signal(signal.SIGHUP)
     for client in clients:
-        wait_until(lambda c=client: c.value("SELECT current_setting('statement_timeout')") == "2h")
+        wait_until(lambda c=client: c.value("SELECT in_force('statement_timeout')") == "2h")
     policy.write_text("broken")
     proxy.process.send_signal(signal.SIGHUP)
     wait_until(lambda: proxy.metrics().total("pgdeadline_policies_stale"))
@@ -119,7 +119,7 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
     with frozen(survivor):
         # A scrape does not hang on it, and by its end new clients go round it.
         assert proxy.metrics().total(STATEMENTS) >= after.total(STATEMENTS)
-        assert log_in(proxy).value("SELECT current_setting('statement_timeout')") == "2h"
+        assert log_in(proxy).value("SELECT in_force('statement_timeout')") == "2h"
         assert refusal(proxy, server.password)["C"] == "53300"
 
 

@@ -25,8 +25,7 @@ CLASSES = {
         EXECUTE p(1)
         FETCH ALL FROM c
         MOVE c
-        SELECT current_setting('statement_timeout')
-        SELECT setting FROM pg_settings WHERE name = 'lock_timeout' FOR UPDATE
+        SELECT current_setting('app.user'), a_setting FROM user_settings
         SELECT set_config('app.user', $1, true)
         SELECT pg_advisory_lock(1)
         SELECT pg_advisory_unlock(id) FROM t
@@ -40,12 +39,17 @@ CLASSES = {
         CALL p()
         CALL p();;
         DO $$ BEGIN COMMIT; END $$
-        DO $$ BEGIN PERFORM current_setting('lock_timeout'); END $$
+        SELECT now() = statement_timestamp()
         DO /*lock_timeout=1s*/ 'BEGIN END'
         DECLARE c CURSOR FOR SELECT 1
         DECLARE c CURSOR FOR SELECT 1; FETCH c
         SELECT 1; PREPARE p AS SELECT 1""",
     (Kind.DATA, SetLocal.NEVER): """
+        SELECT current_setting('statement_timeout')
+        SELECT setting FROM pg_settings WHERE name = 'lock_timeout' FOR UPDATE
+        DO $$ BEGIN PERFORM current_setting('lock_timeout'); END $$
+        SELECT current_setting($1)
+        SELECT 1; SHOW ALL
         SELECT set_config('statement_timeout', '5s', false)
         SELECT 1, 2, pg_catalog."set_config"('Lock_Timeout'::text, '5s', true)
         SELECT set_config($1, $2, true)

@@ -126,7 +126,8 @@ def test_a_mention_anywhere_in_a_long_do_body_counts():
     for padding in range(32_700, 32_800):
         for words, expected in [
             (b"SET statement_timeout", SetLocal.NEVER),
-            (b"current_setting('statement_timeout')", SetLocal.IN_BLOCK),
+            (b"current_setting('lock_timeout')", SetLocal.NEVER),
+            (b"current_setting('work_mem')", SetLocal.IN_BLOCK),
         ]:
             text = b"DO $$" + b" " * padding + words + b"$$"
             assert read_statement(text, UTF8).set_local is expected

@@ -33,6 +33,9 @@ SETTINGS = {
     "max_connections": 200,
     "max_prepared_transactions": 10,
 }
+# A statement that reads a limit itself is shown the session's own. This one sees the budget.
+IN_FORCE = """CREATE FUNCTION pg_catalog.in_force(name text) RETURNS text
+    LANGUAGE plpgsql STABLE AS 'BEGIN RETURN current_setting(name); END'"""
 
 
 @functools.cache
@@ -111,6 +114,7 @@ class Postgres(Cluster, Endpoint):
                 admin.execute(f"CREATE ROLE {role} LOGIN CREATEDB PASSWORD '{self.password}'")
         for database in ("postgres", "template1"):
             self.sql("GRANT ALL ON SCHEMA public TO PUBLIC", database=database)
+            self.sql(IN_FORCE, database=database)
         self.sql("CREATE EXTENSION pg_stat_statements")
         return self
 

@@ -32,7 +32,7 @@ class Rule:
     margin: float = 0.0
     floor: float = 0.001
     lock: float = inf
-    lock_share: float = 0.9  # of the budget, where `lock` is not a duration
+    lock_share: float = inf  # of the budget, where `lock` is not a duration
     transaction: float = inf
     idle_in_transaction: float = inf
     set_local: bool = True

@@ -27,7 +27,6 @@ NONE: Final[Pair] = (0, 0)
 MAX_MS: Final = 2147483647
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
 Commands = tuple[bytes, ...]
-TRUSTED_FOR: Final = 0.025  # about as long as a reload takes to reach every backend
 SHOW: Final = tuple(b"SHOW " + name for name in NAMES)
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = (
@@ -98,7 +97,6 @@ class Limits:
             self.snapshot |= bool(commands)
             return commands
         self.unread = self.snapshot = True
-        self.trusted_until = now + TRUSTED_FOR
         return _compare_and_set(wanted, self.tighter(applied), self.own)
 
     def read_own(self, row: bytes) -> None:

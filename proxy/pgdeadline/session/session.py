@@ -7,13 +7,12 @@ is set, looks at `end`, `cancel_wanted`, `held`, `draining`, `events` and `stops
 Every reply belongs to a request, and every request to the client or to the proxy. `runs` is that
 queue. The client's bytes become requests in `frontend`; `dispatch` sends, holds or refuses each;
 `inject` puts its budget into the server; `backend` matches the replies, and `failure` follows the
-server through errors; `watchdog` steps in when time runs out or the client leaves. `short`
-does all of that at once for the commonest statements.
+server through errors; `watchdog` steps in when time runs out or the client leaves.
 """
 
 from math import inf
 
-from pgdeadline.session import admission, backend, frontend, retire, short, watchdog, wording
+from pgdeadline.session import admission, backend, frontend, retire, watchdog, wording
 from pgdeadline.session.state import State
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import ProtocolError
@@ -21,7 +20,7 @@ from pgdeadline.wire.framing import ProtocolError
 
 class Session(State):
     def client_data(self, data: bytes, now: float) -> None:
-        if self.end is None and not self.client_gone and not short.send(self, data, now):
+        if self.end is None and not self.client_gone:
             self.inbox.add(data)
             if self.held:
                 self.attention = True  # the caller bounds the inbox
@@ -30,10 +29,7 @@ class Session(State):
                 self.review_slots(now)
 
     def server_data(self, data: bytes, now: float) -> None:
-        runs = self.runs
-        if self.end is None and not (
-            runs and runs[0].short and short.answer(self, runs[0], data, now)
-        ):
+        if self.end is None:
             try:
                 backend.read(self, data, now)
             except ProtocolError as error:

@@ -37,6 +37,7 @@ _UNSAFE: Final = _Rule(Kind.UTILITY, SetLocal.NEVER, SetLocal.NEVER)
 _CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, None)
 _UNSAFE_CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, SetLocal.NEVER)
 _REPLICATION: Final = _Rule(Kind.REPLICATION, SetLocal.NEVER, SetLocal.NEVER)
+_QUERY_IN_BLOCK: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
 # pg_cursors and pg_prepared_statements keep the whole text, and would show a prefix.
 _DECLARE: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
 _PREPARE: Final = _Rule(Kind.UTILITY, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
@@ -144,8 +145,10 @@ def _builds_concurrently(reader: CommandReader) -> bool:
 def _rule(reader: CommandReader, command: Command) -> _Rule:
     first, head = reader.first, reader.head
     second = head[1] if len(head) > 1 else b""
-    if first == b"select":
-        return _CLEANUP if _only_unlocks(reader) else _QUERY
+    if first == b"select" and _only_unlocks(reader):
+        return _CLEANUP
+    if reader.reads_start_time and first in QUERY_WORDS:
+        return _QUERY_IN_BLOCK
     if command is Command.COMMIT:
         return _CLEANUP
     if command is Command.ROLLBACK_TO or (first in _CONTROL and second == b"prepared"):
@@ -195,7 +198,7 @@ class Classifier:
             statement.kind = rule.kind
         if self._count <= MAX_COMMANDS:
             statement.commands += (command,)
-        if rule.among_others is SetLocal.NEVER or reader.sets_timeouts:
+        if rule.among_others is SetLocal.NEVER or reader.uses_timeouts:
             self._unsafe = True
         elif rule.among_others is not None and self._among_others is not SetLocal.IN_BLOCK:
             self._among_others = rule.among_others

@@ -8,7 +8,7 @@ DIALECT_SETTINGS: Final = (b"client_encoding", b"standard_conforming_strings")
 QUERY_WORDS: Final = frozenset(b"select insert update delete merge with values table (".split())
 
 _BEFORE_EXECUTE: Final = frozenset(b"explain analyze analyse verbose ) as".split())
-_BEFORE_UPDATED_TABLE: Final = frozenset(b"only ( pg_catalog .".split())
+_ALL_SETTINGS: Final = (b"pg_settings", b"pg_show_all_settings")
 _ROUTINES: Final = (b"function", b"procedure")
 _MAX_CALL: Final = 64
 
@@ -23,8 +23,9 @@ class CommandReader:
         self.first = first
         self.head = [first]  # its first tokens, up to the first gap
         self.whole = True  # `head` holds every token
-        self.skim = False  # only `;`, `set_config` and `update` matter for now
-        self.sets_timeouts = False  # it does or may set statement_timeout or lock_timeout
+        self.skim = False  # only `;` and the lexer's WATCHED_WORDS matter for now
+        self.uses_timeouts = False  # it may read or set statement_timeout or lock_timeout
+        self.reads_start_time = False  # statement_timestamp(), which equals now() in autocommit
         self.changes_dialect = False
         self.concurrently = False
         self.copy_in = False
@@ -39,8 +40,7 @@ class CommandReader:
         self._body_may_end = False
         self._execute_next = False
         self._query_began = False
-        self._updating = first == b"update"
-        self._call: list[bytes] | None = None  # the first tokens after `set_config`
+        self._call: list[bytes] | None = None  # set_config or current_setting, and what follows
         self._arguments: list[list[bytes]] | None = None
         self._argument_depth = 0
 
@@ -59,37 +59,36 @@ class CommandReader:
         elif not (self.whole and self.head[1].removeprefix(b'"').startswith(b"pg_")):
             # Not a pg_advisory_unlock call, the one query whose every token counts.
             self.whole = False
-            self.skim = self._call is None and self._arguments is None and not self._updating
+            self.skim = self._call is None and self._arguments is None
         self._previous = token
 
     def _watch_settings(self, token: bytes) -> None:
         name = token.removeprefix(b'"')
-        if self._updating and name not in _BEFORE_UPDATED_TABLE:
-            self._updating = False
-            self.sets_timeouts |= name == b"pg_settings"
         if self._arguments is not None:
             self._read_argument(self._arguments, token)
         if self._call is not None:
             self._read_call(self._call, token)
-        if name == b"set_config":
-            self._call = []
-        elif token == b"update":
-            self._updating = True
+        if name == b"set_config" or name == b"current_setting":
+            self._call = [name]
+        self.uses_timeouts |= name in _ALL_SETTINGS
+        self.reads_start_time |= name == b"statement_timestamp"
 
     def _read_call(self, call: list[bytes], token: bytes) -> None:
-        """Find out which setting a set_config call names."""
+        """Find out which setting a call names."""
         call.append(token)
-        if call[0] != b"(":
+        if call[1] != b"(":
             self._call = None
-        elif token == b"," or len(call) > 4 or (len(call) == 2 and token[:1] != b"'"):
+        elif token in (b",", b")") or len(call) > 5 or (len(call) == 3 and token[:1] != b"'"):
             self._call = None
-            name = call[1][1:].lower()
-            known = call[2:] in ([b","], [b"::", b"text", b","]) and b"\\" not in name
-            self.sets_timeouts |= not known or name in TIMEOUTS
-            self.changes_dialect |= known and name in DIALECT_SETTINGS
-            if known and name == b"statement_timeout":
-                self._arguments = [[]]
-                self._argument_depth = 0
+            name = call[2][1:].lower()
+            literal = call[2][:1] == b"'" and b"\\" not in name
+            known = literal and call[3:-1] in ([], [b"::", b"text"])
+            self.uses_timeouts |= not known or name in TIMEOUTS
+            if known and call[0] == b"set_config":
+                self.changes_dialect |= name in DIALECT_SETTINGS
+                if name == b"statement_timeout" and token == b",":
+                    self._arguments = [[]]
+                    self._argument_depth = 0
 
     def _read_argument(self, arguments: list[list[bytes]], token: bytes) -> None:
         if self._argument_depth == 0 and token == b")":
@@ -111,8 +110,8 @@ class CommandReader:
             self._in_body = False
         # The END of a CASE never follows a semicolon, and the END of a body always does.
         self._body_may_end = self._in_body and token == b";"
-        if previous == b"set" or previous == b"reset":
-            self.sets_timeouts |= setting_name(token) in TIMEOUTS or token == b"all"
+        if previous in (b"set", b"reset", b"show"):
+            self.uses_timeouts |= setting_name(token) in TIMEOUTS or token == b"all"
         if token == b"(":
             self._depth += 1
         elif token == b")":

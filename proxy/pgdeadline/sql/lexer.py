@@ -39,13 +39,18 @@ _TOKEN: Final = re.compile(
     | (?P<space>))""",
     re.VERBOSE,
 )
+WATCHED_WORDS: Final = (
+    b"set_config", b"current_setting", b"pg_settings", b"pg_show_all_settings",
+    b"statement_timestamp",
+)  # fmt: skip
 # Whole tokens that say nothing about a query. It stops short of anything that takes thought.
 _SKIM: Final = re.compile(
     rb"""(?:[^A-Za-z_\x80-\xff'"$;/-]{1,128}+
-    | (?!(?i:set_config|update))[A-Za-z_][\w$]{0,62}+(?![\w$\x80-\xff'&])
+    | (?!(?i:%(watched)b))[A-Za-z_][\w$]{0,62}+(?![\w$\x80-\xff'&])
     | '[^'\\]{0,128}+'(?!')
-    | "(?!set_config)[^"]{0,128}+"(?!")
-    | \$\d | -(?!-) | /(?!\*)){0,256}""",
+    | "(?!%(watched)b)[^"]{0,128}+"(?!")
+    | \$\d | -(?!-) | /(?!\*)){0,256}"""
+    % {b"watched": b"|".join(WATCHED_WORDS)},
     re.VERBOSE,
 )
 _STRING: Final = re.compile(rb"(?:[^']{1,128}+|''){0,256}")
@@ -81,7 +86,7 @@ class Lexer:
         self.position = 0
         self.comment_bytes = 0  # handed to `on_comment` so far
         self.unterminated = False
-        # While set, tokens may be left out, except `;`, `set_config` and `update`.
+        # While set, tokens may be left out, except `;` and WATCHED_WORDS.
         self.skim = False
 
     def tokens(self) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from typing import Final
 from pgdeadline.sql.classify import Classifier
 from pgdeadline.sql.command import CommandReader
 from pgdeadline.sql.dialects import Dialect, dialect
-from pgdeadline.sql.lexer import WINDOW, Lexer
+from pgdeadline.sql.lexer import WATCHED_WORDS, WINDOW, Lexer
 from pgdeadline.sql.statement import Command, Statement, Tags
 from pgdeadline.sql.tags import TagReader, unix_seconds
 
@@ -18,11 +18,8 @@ _SLICE: Final = 65_536
 _TOKEN_COST: Final = 128
 _COMMENT_BYTE_COST: Final = 32
 
-# What a DO body has to say to change a timeout or the dialect.
-_TIMEOUT_MENTION: Final = re.compile(
-    rb"_timeout(?:(?<=statement_timeout)(?<!current_setting\('statement_timeout)"
-    rb"|(?<=lock_timeout)(?<!current_setting\('lock_timeout))|reset\s{1,32}all"
-)
+# What a DO body has to say to read or change a timeout, or to change the dialect.
+_TIMEOUT_MENTION: Final = re.compile(rb"statement_timeout|lock_timeout|reset\s{1,32}all")
 _DIALECT_MENTION: Final = re.compile(
     rb"client_encoding|standard_conforming_strings|set\s{1,32}names|reset\s{1,32}all"
 )
@@ -80,10 +77,9 @@ def _read_do_body(command: CommandReader, text: bytes, start: int, end: int) -> 
     for at in range(start, end, WINDOW):
         if at > start:
             yield None
-        # Windows overlap, for words on their edge and for what comes before those words.
-        before = min(at - start, 2 * _MENTION_LENGTH)
+        before = min(at - start, _MENTION_LENGTH)  # windows overlap, for words on their edge
         window = text[at - before : min(at + WINDOW, end)].lower()
-        command.sets_timeouts |= _TIMEOUT_MENTION.search(window, before // 2) is not None
+        command.uses_timeouts |= _TIMEOUT_MENTION.search(window) is not None
         command.changes_dialect |= _DIALECT_MENTION.search(window) is not None
 
 
@@ -99,7 +95,10 @@ def read_in_full(text: bytes, dialect: Dialect) -> Statement:
 # The short path takes one plain query, or plain transaction control, with at most one comment at
 # each end. All plain queries read alike, so the three groups alone decide the result.
 _COMMENT: Final = rb"(/\*[^*]{0,1024}+(?<!/)\*/|)"
-_UNDERSCORE: Final = rb"_(?![cCsSaA](?i:(?<=set_c)onfig|(?<=pg_s)ettings|dvisory_unlock))"
+# An underscore, unless it is the last one of a word that the full reader has to see.
+_UNDERSCORE: Final = rb"_(?!(?i:%b))" % b"|".join(
+    b"%b(?<=%b)" % (word.rpartition(b"_")[2], word) for word in (*WATCHED_WORDS, b"advisory_unlock")
+)
 SHORT: Final = re.compile(
     rb"""\s*+ %(comment)b \s*+
     (?: (?:SELECT|(?i:select|insert|update|delete|with|values|merge)) (?![\w$\x80-\xff])

@@ -9,7 +9,7 @@ from django.db import connection
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import include, path
 
-LIMIT = "SELECT current_setting('statement_timeout') || ' '"
+LIMIT = "SELECT in_force('statement_timeout') || ' '"
 login = psycopg.conninfo.conninfo_to_dict(os.environ["DATABASE_URL"])
 settings.configure(
     ROOT_URLCONF=__name__,

@@ -8,7 +8,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from pgdeadline.app import sqlalchemy
 from pgdeadline.app.asgi import DeadlineMiddleware
 
-LIMIT = "SELECT current_setting('statement_timeout') || ' '"
+LIMIT = "SELECT in_force('statement_timeout') || ' '"
 engine = create_async_engine(os.environ["DATABASE_URL"].replace("://", "+asyncpg://"))
 sync_engine = create_engine(os.environ["DATABASE_URL"].replace("://", "+psycopg://"))
 sqlalchemy.install(engine)

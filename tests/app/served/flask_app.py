@@ -5,7 +5,7 @@ from sqlalchemy import create_engine, text
 
 from pgdeadline.app import flask, sqlalchemy
 
-LIMIT = "SELECT current_setting('statement_timeout') || ' '"
+LIMIT = "SELECT in_force('statement_timeout') || ' '"
 engine = create_engine(os.environ["DATABASE_URL"].replace("://", "+psycopg://"))
 sqlalchemy.install(engine)
 app = Flask(__name__)
