@@ -31,7 +31,7 @@ CANNOT_CONNECT_NOW: Final = b"57P03"
 
 
 def read_fields(message: bytes) -> Fields:
-    # Not construct, which reads strings a byte at a time: an error can quote megabytes of input.
+    # Not construct, which is slow and strict: a malformed error must still be relayed.
     return {field[:1]: field[1:] for field in message[5:].split(b"\0") if field}
 
 

@@ -97,9 +97,14 @@ def row_values(message: bytes) -> list[bytes | None]:
     return values
 
 
+def backend_key(message: bytes) -> bytes:
+    """The process id and the secret of a BackendKeyData, as a CancelRequest repeats them."""
+    return message[HEADER:]
+
+
 def backend_pid(key: bytes) -> int:
-    """From the body of a BackendKeyData, or 0 if there was none."""
-    return int.from_bytes(key[:4], "big", signed=True)
+    """0 if the server sent no key."""
+    return int.from_bytes(key[:4], "big")
 
 
 def query(sql: bytes) -> bytes:
