@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from pgdeadline.session.frontend import MAX_TEXT
-from pgdeadline.session.login import MAX_LOGIN_MESSAGE, MAX_STARTUP
+from pgdeadline.session.login import MAX_LOGIN_MESSAGE
 from pgdeadline.session.prepared import MAX_NAMES
+from pgdeadline.wire.startup import MAX_STARTUP
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, timeout
 from tests.soak.memory import megabytes
 from tests.support.proxy import Proxy

@@ -5,12 +5,13 @@ import re
 
 from pglast.parser import ParseError, scan
 
-from pgdeadline.session.login import Login, Startup, take_first_packet
+from pgdeadline.session.login import Login, Startup
 from pgdeadline.session.session import Session
 from pgdeadline.session.state import Context
 from pgdeadline.sql.lexer import Lexer
 from pgdeadline.sql.reader import dialect, read_in_full, read_statement
 from pgdeadline.wire.framing import Inbox, ProtocolError
+from pgdeadline.wire.startup import take_first_packet
 from tests.support import wire
 from tests.support.wire import SYNC, command_complete, extended, message, query, ready
 

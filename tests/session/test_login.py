@@ -2,14 +2,9 @@
 
 import pytest
 
-from pgdeadline.session.login import (
-    MAX_LOGIN_MESSAGE,
-    MAX_STARTUP,
-    Login,
-    Startup,
-    take_first_packet,
-)
+from pgdeadline.session.login import MAX_LOGIN_MESSAGE, MAX_PARAMETERS, Login, Startup
 from pgdeadline.wire.framing import Inbox, ProtocolError
+from pgdeadline.wire.startup import MAX_STARTUP, take_first_packet
 from tests.support import wire
 
 STARTUP = wire.startup(user="app")
@@ -65,3 +60,52 @@ def test_a_login_without_a_password_is_refused(pieces):
 def test_a_long_password_is_refused_from_its_header(pieces):
     with pytest.raises(ProtocolError, match="limit"):
         converse(pieces, ("server", ASK), ("client", b"p" + MAX_LOGIN_MESSAGE.to_bytes(4)))
+
+
+def parameters_after(pieces, *settings):
+    reports = b"".join(wire.message("S", b"%s\0%s\0" % setting) for setting in settings)
+    welcome = wire.AUTHENTICATION_OK + reports + wire.ready()
+    login, _ = converse(pieces, ("server", ASK), ("client", PASSWORD), ("server", welcome))
+    assert b"".join(login.to_client) == ASK + welcome
+    return login.parameters
+
+
+def test_every_parameter_is_kept(pieces):
+    settings = [(b"TimeZone", b"UTC"), (b"search_path", b"a" * 500), (b"TimeZone", b"CET")]
+    assert parameters_after(pieces, *settings) == dict(settings)
+
+
+def test_parameters_are_limited_and_cannot_crowd_out_those_that_the_proxy_needs(pieces):
+    crowd = [(b"p%d" % n, b"old") for n in range(2 * MAX_PARAMETERS)]
+    late = {
+        b"client_encoding": b"SJIS",
+        b"standard_conforming_strings": b"off",
+        b"application_name": b"shop",
+        b"p0": b"new",
+    }
+    parameters = parameters_after(pieces, *crowd, *late.items())
+    assert len(parameters) == MAX_PARAMETERS
+    assert parameters.items() >= late.items()
+
+
+def test_sessions_share_equal_parameters(pieces):
+    one, other = (parameters_after(pieces, (b"TimeZone", b"UTC")).popitem() for _ in range(2))
+    assert one[0] is other[0] and one[1] is other[1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "passes"),
+    [
+        (wire.message("p", b"SCRAM-SHA-256-PLUS\0\0\0\0\1x"), False),
+        (wire.message("p", b"SCRAM-SHA-256\0\0\0\0\1x"), True),
+        (wire.message("p", b"malformed"), True),
+        (wire.TERMINATE, True),
+    ],
+)
+def test_only_a_choice_of_channel_binding_is_held_back(answer, passes):
+    login = Login(Startup.read(STARTUP), client_tls=True, may_skip_password=False)
+    client, server = Inbox(), Inbox()
+    server.add(wire.message("R", (10).to_bytes(4) + b"SCRAM-SHA-256-PLUS\0SCRAM-SHA-256\0\0"))
+    client.add(answer)
+    login.step(client, server)
+    assert (login.to_server[1:], login.refused) == (([answer], None) if passes else ([], b"28000"))

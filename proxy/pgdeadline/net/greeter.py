@@ -9,13 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from pgdeadline.net.config import Config
-from pgdeadline.net.tls import ALPN, HANDSHAKE_RECORD, Certificate
+from pgdeadline.net.tls import ALPN, Certificate
 from pgdeadline.net.upstream import Connector, Route, UpstreamError, is_loopback
 from pgdeadline.observe.incidents import warn
-from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup, take_first_packet
+from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup
 from pgdeadline.session.password import PasswordLogin
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import Inbox, ProtocolError
+from pgdeadline.wire.startup import (
+    ACCEPT_TLS,
+    DECLINE,
+    is_direct_tls,
+    split_version,
+    take_first_packet,
+)
 
 _PEER_CREDENTIALS: Final = struct.Struct("3i")
 # Not the loop's own pool, where a crowd of logins would hold up the name lookups of cancels.
@@ -115,7 +122,7 @@ class Greeter:
         client = self.client
         while not client.inbox.size and not client.closed:
             await client.stir()
-        if client.inbox.size and client.inbox.gather()[0] == HANDSHAKE_RECORD:
+        if is_direct_tls(client.inbox):
             await self._start_tls()
             if client.transport.get_extra_info("ssl_object").selected_alpn_protocol() != ALPN:
                 raise ProtocolError(f'direct TLS needs the ALPN protocol "{ALPN}"')
@@ -133,20 +140,20 @@ class Greeter:
                     raise ProtocolError("encryption was asked for twice")
                 asked.add(code)
                 if code == messages.GSSENC_REQUEST_CODE or self._certificate is None:
-                    client.write([b"N"])
+                    client.write([DECLINE])
                 elif client.inbox.size:
                     # Anyone on the path could have put it there, to pass for the client's own.
                     raise ProtocolError("received unencrypted data after SSL request")
                 else:
-                    client.write([b"S"])
+                    client.write([ACCEPT_TLS])
                     await self._start_tls()
-            elif code >> 16 != 3:
-                raise Refused(
-                    errors.FEATURE_NOT_SUPPORTED,
-                    f"unsupported frontend protocol {code >> 16}.{code & 0xFFFF}: "
-                    "pgdeadline supports 3",
-                )
             else:
+                major, minor = split_version(code)
+                if major != 3:
+                    raise Refused(
+                        errors.FEATURE_NOT_SUPPORTED,
+                        f"unsupported frontend protocol {major}.{minor}: pgdeadline supports 3",
+                    )
                 return Startup.read(packet)
 
     async def _start_tls(self) -> None:

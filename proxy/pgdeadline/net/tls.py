@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Final, NoReturn, Self
 
 ALPN: Final = "postgresql"
-HANDSHAKE_RECORD: Final = 0x16  # no startup packet is long enough to start with this byte
 MAX_PEM_BYTES: Final = 1 << 20
 
 _CERTIFICATE: Final = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.S)

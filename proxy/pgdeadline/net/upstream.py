@@ -6,7 +6,6 @@ import ipaddress
 import os
 import socket
 import ssl
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Final, NoReturn
@@ -14,11 +13,13 @@ from typing import Final, NoReturn
 from pgdeadline.net.config import Address, Upstream
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.tls import ALPN, pause_exactly
-from pgdeadline.wire.messages import SSL_REQUEST_CODE
+from pgdeadline.wire.framing import ProtocolError
+from pgdeadline.wire.messages import SSLRequest
+from pgdeadline.wire.startup import accepts_tls
 
 SSLMODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
-_SSL_REQUEST: Final = struct.pack("!ii", 8, SSL_REQUEST_CODE)
+_SSL_REQUEST: Final = SSLRequest.build()
 # An address that drops packets must not use up the time of those after it.
 _NEXT_ADDRESS_AFTER: Final = 2.0
 
@@ -193,16 +194,12 @@ async def _request_tls(sock: socket.socket) -> bool:
     await loop.sock_sendall(sock, _SSL_REQUEST)
     # Bytes that come later than this read go to the handshake, which fails on them.
     answer = await loop.sock_recv(sock, 2)
-    if answer in (b"S", b"N"):
-        return answer == b"S"
     if not answer:
         raise UpstreamError("the server closed the connection")
-    if answer.startswith(b"S"):
-        raise UpstreamError("received unencrypted data after the answer to SSLRequest")
-    # The text of an error is not shown: nothing has proved yet who sent it.
-    if answer.startswith(b"E"):
-        raise UpstreamError("the server answered SSLRequest with an error")
-    raise UpstreamError("the answer to SSLRequest is not that of a Postgres server")
+    try:
+        return accepts_tls(answer)
+    except ProtocolError as error:
+        raise UpstreamError(str(error)) from None
 
 
 def _cause(error: Exception) -> str:

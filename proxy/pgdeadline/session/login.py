@@ -1,14 +1,18 @@
 """From the first packet to the first ReadyForQuery. Credentials pass through untouched."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Final
 
-from pgdeadline.session.prepared import NAME_BYTES
-from pgdeadline.wire import errors, framing, messages
+from pgdeadline.wire import errors, framing, messages, quick
 from pgdeadline.wire.framing import Inbox, ProtocolError
 
-MAX_STARTUP: Final = 10_000  # Postgres's own limit
-MAX_LOGIN_MESSAGE: Final = 65_540  # and its limit on a password or token
+MAX_LOGIN_MESSAGE: Final = 65_540  # Postgres's own limit on a password or token
+MAX_PARAMETERS: Final = 100  # Postgres reports about 15
+
+# The proxy goes by these, so there is always room for them.
+_NEEDED: Final = {b"client_encoding", b"standard_conforming_strings", b"application_name"}
+_MAX_SHARED: Final = 128  # a longer ParameterStatus is not worth keeping for other sessions
 
 _FALSE: Final = (b"f", b"fa", b"fal", b"fals", b"false", b"n", b"no", b"of", b"off", b"0")
 
@@ -38,21 +42,7 @@ class Startup:
         return self.parameters.get(b"replication", b"0").lower() not in _FALSE
 
     def _name(self, key: bytes) -> str:
-        return self.parameters.get(key, b"")[:NAME_BYTES].decode("utf-8", "replace")
-
-
-def take_first_packet(inbox: Inbox) -> tuple[int, bytes] | None:
-    """The request code or protocol version and the whole packet, once it is all here."""
-    if inbox.size < 4:
-        return None
-    buffer, start = inbox.gather(), inbox.position
-    size = framing.length_at(buffer, start)
-    if not 8 <= size <= MAX_STARTUP + 4:
-        raise ProtocolError(f"invalid length of startup packet; the limit is {MAX_STARTUP} bytes")
-    if inbox.size < size:
-        return None
-    inbox.advance(start + size)
-    return framing.length_at(buffer, start + 4), buffer[start : start + size]
+        return self.parameters.get(key, b"")[: quick.NAME_BYTES].decode("utf-8", "replace")
 
 
 class Login:
@@ -104,7 +94,7 @@ class Login:
         """Slow work, for another thread. Passing credentials through takes none."""
 
     def _answer(self, message: bytes) -> None:
-        if self._binding_would_fail and message.startswith(b"SCRAM-SHA-256-PLUS\0", framing.HEADER):
+        if self._binding_would_fail and _chooses_binding(message):
             self.to_client.append(
                 self._refuse(
                     "channel binding cannot pass through pgdeadline: connect with "
@@ -129,7 +119,7 @@ class Login:
         elif kind == framing.PARAMETER_STATUS:
             note_parameter(self.parameters, message)
         elif kind == framing.BACKEND_KEY:
-            self.key = message[framing.HEADER :]
+            self.key = quick.backend_key(message)
         elif kind == framing.READY:
             if not self._authenticated:
                 raise ProtocolError("the server was ready before the login was complete")
@@ -170,10 +160,25 @@ class Login:
 
 
 def note_parameter(parameters: dict[bytes, bytes], message: bytes) -> None:
-    """Keeps a ParameterStatus, if it is one of those that the proxy goes by."""
-    if message.startswith(_WATCHED, framing.HEADER):
-        status = messages.ParameterStatus.parse(message)
-        parameters[status.name] = status.value
+    """Keeps a ParameterStatus, unless its name is one too many. Raises ProtocolError."""
+    short = len(message) <= _MAX_SHARED
+    name, value = _shared_status(message) if short else _read_status(message)
+    if name in parameters or name in _NEEDED or len(_NEEDED.union(parameters)) < MAX_PARAMETERS:
+        parameters[name] = value
 
 
-_WATCHED: Final = (b"client_encoding\0", b"standard_conforming_strings\0", b"application_name\0")
+def _read_status(message: bytes) -> tuple[bytes, bytes]:
+    status = messages.ParameterStatus.parse(message)
+    return status.name, status.value
+
+
+# Sessions are told much the same, so they can share the objects and the work.
+_shared_status: Final = lru_cache(maxsize=256)(_read_status)
+
+
+def _chooses_binding(answer: bytes) -> bool:
+    try:
+        mechanism: bytes = messages.SASLInitialResponse.parse(answer).mechanism
+    except ProtocolError:
+        return False  # a Terminate, or something for Postgres to object to
+    return mechanism == b"SCRAM-SHA-256-PLUS"

@@ -13,9 +13,9 @@ from scramp.core import CBindData
 from scramp.utils import saslprep
 
 from pgdeadline.session.login import Login, Startup
-from pgdeadline.session.prepared import NAME_BYTES
 from pgdeadline.wire import framing, messages
 from pgdeadline.wire.framing import ProtocolError
+from pgdeadline.wire.quick import NAME_BYTES
 
 MIN_ITERATIONS: Final = 4096  # scramp's floor, and Postgres's default
 MAX_ITERATIONS: Final = 1_000_000  # a thread cannot be interrupted while it derives a key
@@ -23,7 +23,7 @@ MAX_ITERATIONS: Final = 1_000_000  # a thread cannot be interrupted while it der
 _PLAIN: Final = b"SCRAM-SHA-256"
 _BOUND: Final = b"SCRAM-SHA-256-PLUS"
 _ITERATIONS: Final = re.compile(rb",i=([0-9]{1,18})")
-_ASK: Final = messages.Authentication.build(code=messages.AUTHENTICATION_CLEARTEXT, data=b"")
+_ASK: Final = messages.AuthenticationCleartextPassword.build()
 
 
 class PasswordLogin(Login):
@@ -45,7 +45,8 @@ class PasswordLogin(Login):
         password, self._password = self._password, b""
         # ScramClient refuses passwords that Postgres takes, so it gets the finished bytes.
         self._scram.password = _prepared(password)
-        self.to_server.append(framing.frame(b"p", self._scram.get_client_final().encode()))
+        proof = self._scram.get_client_final().encode()
+        self.to_server.append(messages.SASLResponse.build(data=proof))
         self._scram.password = b""
 
     def _authentication(self, message: bytes) -> bytes:
@@ -71,7 +72,7 @@ class PasswordLogin(Login):
                 "Set both up, or remove channel_binding=require from pgdeadline's upstream URL.",
             )
         if code == messages.AUTHENTICATION_MD5:
-            self._salt = request.data
+            self._salt = messages.AuthenticationMD5Password.parse(message).salt
             message = _ASK
         return super()._authentication(message)
 
@@ -110,9 +111,10 @@ class PasswordLogin(Login):
         if message[0] != framing.PASSWORD or not (self._salt or self._scram):
             self.to_server.append(message)
             return
-        password, end, rest = message[framing.HEADER :].partition(b"\0")
-        if rest or not end:
-            raise ProtocolError("invalid password packet size")
+        try:
+            password: bytes = messages.PasswordMessage.parse(message).password
+        except ProtocolError:
+            raise ProtocolError("invalid password packet size") from None
         if self._scram:
             self._password = password
             self.to_server.append(
@@ -123,7 +125,8 @@ class PasswordLogin(Login):
             )
         else:
             stored = _md5(password + self.startup.parameters.get(b"user", b"")[:NAME_BYTES])
-            self.to_server.append(framing.frame(b"p", b"md5" + _md5(stored + self._salt) + b"\0"))
+            salted = b"md5" + _md5(stored + self._salt)
+            self.to_server.append(messages.PasswordMessage.build(password=salted))
             self._salt = b""
 
     def _unproven(self, cause: str) -> bytes:
