@@ -46,7 +46,7 @@ def test_each_alert_fires_and_stays_quiet():
 
 def test_promtool_finds_no_fault_in_the_metrics(monitored):
     text = scrape(monitored.proxies[0])
-    assert 'tenant="shop",route="search"' in text
+    assert 'route="search",tenant="shop"' in text
     assert promtool("check", "metrics", stdin=text) == ""
 
 

@@ -60,11 +60,18 @@ def test_metrics():
     head, _, body = answer(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").partition(b"\r\n\r\n")
     assert b"Content-Type: text/plain; version=0.0.4" in head
     assert f"Content-Length: {len(body)}\r\n".encode() in head
-    assert b"\npgdeadline_cancels_sent_total 0\n" in body
+    assert b"\npgdeadline_cancels_sent_total 0.0\n" in body
 
 
 def test_head_is_get_without_the_body():
     assert answer(b"HEAD /healthz HTTP/1.1\r\n\r\n") + b"OK\n" == answer(HEALTH)
+
+
+def test_the_whole_response():
+    assert answer(HEALTH) == (
+        b"HTTP/1.1 200 OK\r\nContent-Type: text/plain; charset=utf-8\r\nContent-Length: 3\r\n"
+        b"Allow: GET, HEAD\r\nConnection: close\r\n\r\nOK\n"
+    )
 
 
 def test_a_request_that_never_ends_is_dropped(monkeypatch):

@@ -109,3 +109,13 @@ def test_a_large_scrape_lets_other_work_run():
         return count
 
     assert asyncio.run(turns()) > 5
+
+
+def test_a_family_in_many_slices_has_one_head_and_every_series_once():
+    tally = Tally()
+    for n in range(100):
+        record(tally, f"r{n}")
+    lines = asyncio.run(render(snapshot(tally))).decode().splitlines()
+    assert len(lines) == len(set(lines))
+    assert sum('route="r' in line for line in lines) == 100 * 39
+    assert "# TYPE pgdeadline_slots gauge" in lines  # though it has no series yet

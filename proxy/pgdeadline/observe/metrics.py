@@ -1,12 +1,22 @@
-"""A snapshot in Prometheus's text format.
+"""A snapshot as prometheus-client's metric families, and their exposition.
 
-The lines are made one route at a time, so that a large scrape can pause for traffic.
+The library writes all that a collector gives it in one call, which for thousands of routes would
+hold up traffic. So `render` gives it a few routes at a time, and pauses in between.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
 from operator import add
-from typing import Final
+from typing import Final, NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
 
 from pgdeadline.observe.snapshot import COUNTERS, STATES, Buckets, RouteCounts, Snapshot, paced
 from pgdeadline.session.tally import DURATIONS, OUTCOMES, OVERRUNS, SHARES, WAITS
@@ -45,12 +55,14 @@ EXPORTED_DURATIONS: Final = (
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 )  # fmt: skip
 
+_SERIES_IN_A_SLICE: Final = 32
+
 _Bounds = list[tuple[str, int]]  # the `le` label, and its place among the counts
 
 
 def _bounds(counted: list[float], exported: tuple[float, ...] = ()) -> _Bounds:
-    finite = [(f'le="{bound}"', counted.index(bound)) for bound in exported or counted]
-    return [*finite, ('le="+Inf"', len(counted))]
+    finite = [(str(bound), counted.index(bound)) for bound in exported or counted]
+    return [*finite, ("+Inf", len(counted))]
 
 
 _DURATIONS: Final = _bounds(DURATIONS, EXPORTED_DURATIONS)
@@ -59,89 +71,129 @@ _OVERRUNS: Final = _bounds(OVERRUNS)
 _WAITS: Final = _bounds(WAITS)
 
 
-async def render(snapshot: Snapshot) -> bytes:
-    return b"".join([text.encode() async for text in paced(_families(snapshot))])
+class _Histogram(NamedTuple):
+    buckets: Buckets
+    bounds: _Bounds
 
 
-def _families(snapshot: Snapshot) -> Iterator[str]:
-    for family, about in BY_ROUTE.items():
-        yield _head(f"pgdeadline_{family}", *about)
-        for counts in snapshot["routes"]:
-            yield _route_lines(family, counts)
-    for family, about in BY_TENANT.items():
-        yield _head(f"pgdeadline_{family}", *about)
-        yield from _tenant_lines(family, snapshot)
-    for family, about in OVERALL.items():
-        name = f"pgdeadline_{family}"
-        yield _head(name, *about)
-        if family == "connections":
-            for tenant, states in snapshot["connections"].items():
-                for state in STATES:
-                    yield f'{name}{{tenant={_quote(tenant)},state="{state}"}} {states[state]}\n'
-        elif family == "policies_stale":
-            yield f"{name} {snapshot['policies_stale']}\n"
+_Row = tuple[tuple[str, ...], float | _Histogram]  # the values of the labels, and what they have
+
+
+class _Family(NamedTuple):
+    name: str
+    kind: str
+    meaning: str
+    labels: tuple[str, ...]
+    rows: Iterable[_Row]
+
+
+class _Slice(Collector):
+    """Collects some of the rows of one family."""
+
+    def __init__(self, family: _Family, rows: list[_Row]) -> None:
+        self._family = family
+        self._rows = rows
+
+    def collect(self) -> Iterator[Metric]:
+        name, kind, meaning, labels, _ = self._family
+        if kind == "histogram":
+            histogram = HistogramMetricFamily(name, meaning, labels=labels)
+            for values, row in self._rows:
+                assert isinstance(row, _Histogram)
+                below = list(accumulate(row.buckets["counts"]))
+                buckets = [(le, below[place]) for le, place in row.bounds]
+                histogram.add_metric(_encodable(values), buckets, row.buckets["total"])
+            yield histogram
         else:
-            buckets = snapshot["overrun"] if family == "overrun_seconds" else snapshot["loop_lag"]
-            yield _histogram(name, "", buckets, _OVERRUNS)
-    for field, meaning in COUNTERS.items():
-        name = f"pgdeadline_{field}_total"
-        yield f"{_head(name, 'counter', meaning)}{name} {snapshot['counters'][field]}\n"
+            make = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
+            metric = make(name, meaning, labels=labels)
+            for values, row in self._rows:
+                assert not isinstance(row, _Histogram)
+                metric.add_metric(_encodable(values), row)
+            yield metric
+
+
+async def render(snapshot: Snapshot) -> bytes:
+    texts = (text for family in _families(snapshot) for text in _exposition(family))
+    return b"".join([text async for text in paced(texts)])
+
+
+def _exposition(family: _Family) -> Iterator[bytes]:
+    # The library starts each slice with the HELP and TYPE lines, and Prometheus takes them once.
+    head = generate_latest(_Slice(family, []))
+    yield head
+    rows = iter(family.rows)
+    size = 1 if family.kind == "histogram" else _SERIES_IN_A_SLICE
+    while some := list(islice(rows, size)):
+        yield generate_latest(_Slice(family, some)).removeprefix(head)
+
+
+def _families(snapshot: Snapshot) -> Iterator[_Family]:
+    labels: tuple[str, ...]
+    for name, about in BY_ROUTE.items():
+        labels = ("tenant", "route", *(["outcome"] if name == "statements_total" else []))
+        yield _Family(f"pgdeadline_{name}", *about, labels, _route_rows(name, snapshot["routes"]))
+    for name, about in BY_TENANT.items():
+        yield _Family(f"pgdeadline_{name}", *about, ("tenant",), _tenant_rows(name, snapshot))
+    for name, about in OVERALL.items():
+        labels = ("tenant", "state") if name == "connections" else ()
+        yield _Family(f"pgdeadline_{name}", *about, labels, _overall_rows(name, snapshot))
+    for name, meaning in COUNTERS.items():
+        count = snapshot["counters"][name]
+        yield _Family(f"pgdeadline_{name}_total", "counter", meaning, (), [((), count)])
     for name, about in PROCESS.items():
         if name in snapshot["process"]:
-            yield f"{_head(name, *about)}{name} {snapshot['process'][name]}\n"
+            yield _Family(name, *about, (), [((), snapshot["process"][name])])
 
 
-def _tenant_lines(family: str, snapshot: Snapshot) -> Iterator[str]:
-    name, gates = f"pgdeadline_{family}", snapshot["gates"]
-    if family == "queue_wait_seconds":
+def _route_rows(name: str, routes: list[RouteCounts]) -> Iterator[_Row]:
+    for counts in routes:
+        labels = (counts["tenant"], counts["route"])
+        match name:
+            case "statements_total":
+                # Zeros too: rate() misses the first timeout of a series that starts at 1.
+                for outcome, count in zip(OUTCOMES, counts["outcomes"], strict=True):
+                    yield (*labels, outcome), count
+            case "statement_duration_seconds":
+                data, others = counts["data"], counts["others"]
+                both = list(map(add, data["counts"], others["counts"]))
+                buckets = Buckets(counts=both, total=data["total"] + others["total"])
+                yield labels, _Histogram(buckets, _DURATIONS)
+            case "budget_used_ratio":
+                yield labels, _Histogram(counts["budget_used"], _SHARES)
+            case "would_stop_total":
+                yield labels, counts["would_stop"]
+            case "tagged_statements_total":
+                yield labels, counts["tagged"]
+            case _:
+                yield labels, sum(counts["outcomes"]) - counts["tagged"]
+
+
+def _tenant_rows(name: str, snapshot: Snapshot) -> Iterator[_Row]:
+    gates = snapshot["gates"]
+    if name == "queue_wait_seconds":
         for tenant, buckets in snapshot["queue_waits"].items():
-            yield _histogram(name, f"tenant={_quote(tenant)}", buckets, _WAITS)
-    elif family == "queue_waiting":
+            yield (tenant,), _Histogram(buckets, _WAITS)
+    elif name == "queue_waiting":
         for tenant in snapshot["connections"] | gates:
-            waiting = gates[tenant]["waiting"] if tenant in gates else 0
-            yield f"{name}{{tenant={_quote(tenant)}}} {waiting}\n"
+            yield (tenant,), gates[tenant]["waiting"] if tenant in gates else 0
     else:
         for tenant, gate in gates.items():
-            slots = gate["concurrency"] if family == "slots" else gate["in_use"]
-            yield f"{name}{{tenant={_quote(tenant)}}} {slots}\n"
+            yield (tenant,), gate["concurrency"] if name == "slots" else gate["in_use"]
 
 
-def _route_lines(family: str, counts: RouteCounts) -> str:
-    name = f"pgdeadline_{family}"
-    labels = f"tenant={_quote(counts['tenant'])},route={_quote(counts['route'])}"
-    match family:
-        case "statements_total":
-            # Zeros too: rate() misses the first timeout of a series that starts at 1.
-            pairs = zip(OUTCOMES, counts["outcomes"], strict=True)
-            return "".join(f'{name}{{{labels},outcome="{how}"}} {n}\n' for how, n in pairs)
-        case "statement_duration_seconds":
-            data, others = counts["data"], counts["others"]
-            both = list(map(add, data["counts"], others["counts"]))
-            buckets = Buckets(counts=both, total=data["total"] + others["total"])
-            return _histogram(name, labels, buckets, _DURATIONS)
-        case "budget_used_ratio":
-            return _histogram(name, labels, counts["budget_used"], _SHARES)
-        case "would_stop_total":
-            value = counts["would_stop"]
-        case "tagged_statements_total":
-            value = counts["tagged"]
-        case _:
-            value = sum(counts["outcomes"]) - counts["tagged"]
-    return f"{name}{{{labels}}} {value}\n"
+def _overall_rows(name: str, snapshot: Snapshot) -> Iterator[_Row]:
+    if name == "connections":
+        for tenant, states in snapshot["connections"].items():
+            for state in STATES:
+                yield (tenant, state), states[state]
+    elif name == "policies_stale":
+        yield (), snapshot["policies_stale"]
+    else:
+        buckets = snapshot["overrun"] if name == "overrun_seconds" else snapshot["loop_lag"]
+        yield (), _Histogram(buckets, _OVERRUNS)
 
 
-def _histogram(name: str, labels: str, buckets: Buckets, bounds: _Bounds) -> str:
-    below = list(accumulate(buckets["counts"]))
-    ahead, alone = (f"{labels},", f"{{{labels}}}") if labels else ("", "")
-    lines = "".join([f"{name}_bucket{{{ahead}{le}}} {below[place]}\n" for le, place in bounds])
-    return f"{lines}{name}_sum{alone} {buckets['total']}\n{name}_count{alone} {below[-1]}\n"
-
-
-def _head(name: str, kind: str, meaning: str) -> str:
-    return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
-
-
-def _quote(label: str) -> str:
+def _encodable(labels: tuple[str, ...]) -> list[str]:
     # One name with a lone surrogate would otherwise fail every scrape from then on.
-    label = label.encode(errors="backslashreplace").decode()
-    return '"' + label.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") + '"'
+    return [label.encode(errors="backslashreplace").decode() for label in labels]
