@@ -49,6 +49,12 @@ def answer(request, ready=True):
         (b"GET / HTTP/1.1", True, b"404"),
         (b"POST /metrics HTTP/1.1", True, b"405"),
         (b"\xff\x00", True, b"400"),
+        (b"", True, b"400"),
+        (b"GET /healthz HTTP/1.1\r\nhOsT: x", True, b"200"),
+        (b"GET /healthz HTTP/1.1\r\nX-Forwarded-Host: x", True, b"200"),
+        (b"GET /healthz HTTP/1.1\r\nnot a header", True, b"400"),
+        (b"GET /healthz HTTP/1.1\r\nUpgrade: h2c\r\nConnection: Upgrade", True, b"200"),
+        (b"POST /metrics HTTP/1.1\r\nContent-Length: 5\r\nExpect: 100-continue", True, b"405"),
         pytest.param(b"GET /" + b"a" * 20_000 + b" HTTP/1.1", True, b"431", id="too-large"),
     ],
 )

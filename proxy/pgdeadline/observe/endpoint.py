@@ -5,7 +5,9 @@ import contextlib
 import socket
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Final
+from typing import Final, NamedTuple
+
+import h11
 
 from pgdeadline.observe.metrics import render
 from pgdeadline.observe.snapshot import Source, to_json
@@ -19,6 +21,12 @@ _PLAIN: Final = "text/plain; charset=utf-8"
 _METRICS: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
+class _Reply(NamedTuple):
+    status: HTTPStatus
+    body: bytes = b""  # the status's phrase if empty
+    content_type: str = _PLAIN
+
+
 class Endpoint:
     def __init__(self, snapshot: Source, ready: Callable[[], bool]) -> None:
         self._snapshot = snapshot
@@ -29,7 +37,7 @@ class Endpoint:
     def take(self, client: socket.socket) -> bool:
         if len(self._requests) >= MAX_CONNECTIONS:
             with client, contextlib.suppress(OSError):
-                client.send(_response(HTTPStatus.SERVICE_UNAVAILABLE))
+                client.send(_refusal(HTTPStatus.SERVICE_UNAVAILABLE))
             return True
         request = asyncio.create_task(self._serve(client))
         self._requests.add(request)
@@ -51,7 +59,7 @@ class Endpoint:
                 try:
                     response = await self._answer(await reader.readuntil(b"\r\n\r\n"))
                 except asyncio.LimitOverrunError:
-                    response = _response(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+                    response = _refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
                 if not writer.is_closing():
                     writer.write(response)
                     writer.close()
@@ -62,41 +70,54 @@ class Endpoint:
             if writer is not None:
                 writer.transport.abort()
 
-    async def _answer(self, request: bytes) -> bytes:
-        match request.partition(b"\r\n")[0].split():
-            case [b"GET", target, _]:
-                return await self._get(target)
-            case [b"HEAD", target, _]:
-                return b"".join((await self._get(target)).partition(b"\r\n\r\n")[:2])
-            case [_, _, _]:
-                return _response(HTTPStatus.METHOD_NOT_ALLOWED)
-            case _:
-                return _response(HTTPStatus.BAD_REQUEST)
+    async def _answer(self, head: bytes) -> bytes:
+        http = h11.Connection(h11.SERVER)
+        http.receive_data(_with_host(head))
+        try:
+            request = http.next_event()
+        except h11.RemoteProtocolError:
+            request = None
+        if not isinstance(request, h11.Request):
+            return _refusal(HTTPStatus.BAD_REQUEST)
+        if request.method not in (b"GET", b"HEAD"):
+            return _refusal(HTTPStatus.METHOD_NOT_ALLOWED)
+        return _encode(http, await self._get(request.target), request.method == b"GET")
 
-    async def _get(self, target: bytes) -> bytes:
+    async def _get(self, target: bytes) -> _Reply:
         match target.partition(b"?")[0]:
             case b"/metrics":
                 async with self._rendering:
                     body = await render(await self._snapshot())
-                return _response(HTTPStatus.OK, body, _METRICS)
+                return _Reply(HTTPStatus.OK, body, _METRICS)
             case b"/status":
                 async with self._rendering:
                     body = await to_json(await self._snapshot())
-                return _response(HTTPStatus.OK, body, "application/json")
+                return _Reply(HTTPStatus.OK, body, "application/json")
             case b"/healthz":
-                return _response(HTTPStatus.OK)
+                return _Reply(HTTPStatus.OK)
             case b"/readyz":
-                return _response(HTTPStatus.OK if self._ready() else HTTPStatus.SERVICE_UNAVAILABLE)
+                return _Reply(HTTPStatus.OK if self._ready() else HTTPStatus.SERVICE_UNAVAILABLE)
             case _:
-                return _response(
-                    HTTPStatus.NOT_FOUND, b"Try /metrics, /status, /healthz or /readyz\n"
-                )
+                return _Reply(HTTPStatus.NOT_FOUND, b"Try /metrics, /status, /healthz or /readyz\n")
 
 
-def _response(status: HTTPStatus, body: bytes = b"", content_type: str = _PLAIN) -> bytes:
-    body = body or f"{status.phrase}\n".encode()
-    head = (
-        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {content_type}\r\n"
-        f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
-    )
-    return head.encode() + body
+def _with_host(head: bytes) -> bytes:
+    """h11 insists on a Host header, which hand-written health checks often leave out."""
+    return head if b"\nhost:" in head.lower() else head.removesuffix(b"\r\n") + b"Host:\r\n\r\n"
+
+
+def _refusal(status: HTTPStatus) -> bytes:
+    return _encode(h11.Connection(h11.SERVER), _Reply(status), with_body=True)
+
+
+def _encode(http: h11.Connection, reply: _Reply, with_body: bool) -> bytes:
+    status = reply.status
+    body = reply.body or f"{status.phrase}\n".encode()
+    headers = [
+        ("Content-Type", reply.content_type),
+        ("Content-Length", str(len(body))),
+        ("Allow", "GET, HEAD"),
+        ("Connection", "close"),
+    ]
+    head = http.send(h11.Response(status_code=status, reason=status.phrase, headers=headers))
+    return head + http.send(h11.Data(body)) if with_body else head
