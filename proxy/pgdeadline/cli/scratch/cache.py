@@ -63,9 +63,16 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def library_path(folder: Path) -> str:
+    """The LD_LIBRARY_PATH for the packages unpacked into a folder."""
+    # The wheel's programs find its libpq unaided, but modules such as the WAL receiver do not.
+    paths = [*folder.glob("postgresql-*/lib"), *folder.glob("**/lib/*-linux-gnu*")]
+    return ":".join(map(str, paths))
+
+
 def write_launchers(folder: Path, programs: Iterable[Path]) -> None:
     """Fills `folder/bin` with scripts that run programs with the libraries unpacked beside them."""
-    libraries = ":".join(str(path) for path in folder.glob("**/lib/*-linux-gnu*"))
+    libraries = library_path(folder)
     prefix = f"export LD_LIBRARY_PATH={shlex.quote(libraries)}\n" if libraries else ""
     (folder / "bin").mkdir(exist_ok=True)
     for program in programs:
