@@ -1,16 +1,39 @@
-"""The system's PgBouncer, or Debian's unpacked into the cache, in front of a scratch Postgres."""
+"""A PgBouncer that tracks prepared statements, in front of a scratch Postgres."""
 
+import functools
+import re
 import signal
 
+from pgdeadline.cli.scratch.cache import cached
 from pgdeadline.cli.scratch.cluster import SUPERUSER
-from pgdeadline.cli.scratch.system import as_server, free_port, hand_over
-from tests.support.daemons import daemon
+from pgdeadline.cli.scratch.system import ScratchError, as_server, free_port, hand_over, run
+from tests.support.daemons import build, daemon
 from tests.support.postgres import ROLES, Endpoint
 from tests.support.process import Process
 
+OLDEST = (1, 24)
 
+
+def version(path):
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)", run(path, "--version")).groups()))
+
+
+def _build(folder):
+    libraries = ("libevent-dev", "libssl-dev", "libssl3")
+    # Naming libevent's flags spares pkg-config, and its static library spares a launcher.
+    libevent = ("LIBEVENT_CFLAGS=-I.", "LIBEVENT_LIBS=-l:libevent.a")
+    build(folder, "pgbouncer", "trixie", libraries, "--without-cares", *libevent)
+
+
+@functools.cache
 def program():
-    return daemon("PgBouncer")
+    """The system's or its distribution's if new enough, or else Debian 13's built from source."""
+    try:
+        if version(found := daemon("PgBouncer")) >= OLDEST:
+            return found
+        return str(cached("pgbouncer-trixie", _build) / "pgbouncer")
+    except ScratchError as error:
+        raise ScratchError(f"the tests need PgBouncer 1.24 or later: {error}") from error
 
 
 class PgBouncer(Process, Endpoint):
@@ -26,6 +49,7 @@ class PgBouncer(Process, Endpoint):
             "pool_mode": mode,
             "default_pool_size": pool_size,
             "max_client_conn": 500,
+            "max_prepared_statements": 200,
             "server_tls_sslmode": "disable",
             "ignore_startup_parameters": "extra_float_digits",
         } | settings
