@@ -1,4 +1,5 @@
-"""Real servers for tests. Whatever uses `postgres` runs on the system's Postgres and on 18.
+"""Real servers for tests. Whatever uses `postgres` runs on the system's Postgres and on 18,
+or on the versions in TEST_POSTGRES, such as "14 17".
 
 Shared by all tests of a process, so leave them as you found them:
     postgres   .sql(query, parameters, database=) and .value(...) as the superuser,
@@ -11,6 +12,8 @@ For one test:
     start_postgres(settings={}, hba="", files={})  another cluster, also with .stop() and .start()
     start_proxy(upstream, *flags, env={})          upstream is a URL, a Postgres or a PgBouncer
     pgbouncer(mode="session", pool_size=20, upstream=postgres, **settings)
+    start_standby(primary=postgres, settings={})   a streaming copy: .catch_up(), .promote()
+    pgpool(standby=a new one, **settings)          reads go to .standby, the rest to .postgres
     wait_until(condition, timeout=20)              also in tests.support.wait
 
 Every server has .host, .port, .url(user, database, **parameters), .connect(user, database) for
@@ -29,7 +32,8 @@ import pytest
 from pgdeadline.cli.scratch.system import clean_env
 from tests.support import wait
 from tests.support.pgbouncer import PgBouncer
-from tests.support.postgres import VERSIONS, Postgres
+from tests.support.pgpool import Pgpool
+from tests.support.postgres import VERSIONS, Postgres, Standby
 from tests.support.proxy import Proxy
 
 
@@ -43,7 +47,9 @@ def pytest_configure():
 def shared_postgres():
     """Version -> its server, kept up however often pytest switches between versions."""
     with ExitStack() as stack:
-        yield functools.cache(lambda version: stack.enter_context(Postgres(version)))
+        start = functools.cache(lambda version: stack.enter_context(Postgres(version)))
+        # A test that is content with the system's follows TEST_POSTGRES too.
+        yield lambda version: start(VERSIONS[0] if version == "system" else version)
 
 
 @pytest.fixture(scope="session", params=VERSIONS, ids="pg-{}".format)
@@ -104,6 +110,22 @@ def start_proxy(request, servers):
 def pgbouncer(postgres, servers):
     def start(mode="session", pool_size=20, upstream=postgres, **settings):
         return servers.enter_context(PgBouncer(upstream, mode, pool_size, **settings))
+
+    return start
+
+
+@pytest.fixture
+def start_standby(postgres, servers):
+    def start(primary=postgres, settings=None):
+        return servers.enter_context(Standby(primary, settings))
+
+    return start
+
+
+@pytest.fixture
+def pgpool(start_standby, servers):
+    def start(standby=None, **settings):
+        return servers.enter_context(Pgpool(standby or start_standby(), **settings))
 
     return start
 

@@ -3,7 +3,7 @@
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.support import haproxy, network, pgbouncer, postgres, prometheus
+from tests.support import haproxy, network, pgbouncer, pgpool, postgres, prometheus
 
 if __name__ == "__main__":
     try:
@@ -11,6 +11,7 @@ if __name__ == "__main__":
             programs = postgres.programs(version)
             print(f"Postgres {programs.major}: {programs.folder}")
         print(f"PgBouncer: {pgbouncer.program()}")
+        print(f"Pgpool: {pgpool.program()}")
         print(f"HAProxy: {haproxy.program()}")
         print(f"ip: {network.program('ip')}")
         for name in prometheus.PROGRAMS:

@@ -1,7 +1,8 @@
-"""A scratch Postgres with TLS and a role for each way to log in."""
+"""A scratch Postgres with TLS and a role for each way to log in, and a standby of it."""
 
 import functools
 import itertools
+import os
 import subprocess
 from urllib.parse import quote, urlencode
 
@@ -11,9 +12,11 @@ from psycopg import sql
 
 from pgdeadline.cli.scratch.cluster import SUPERUSER, Cluster
 from pgdeadline.cli.scratch.programs import NEWEST, find_or_install
-from pgdeadline.cli.scratch.system import clean_env
+from pgdeadline.cli.scratch.system import as_server, clean_env, hand_over, run
+from tests.support.wait import wait_until
 
-VERSIONS = ("system", str(NEWEST))
+# Not a name that starts with PG: those are taken out of the tests' environment.
+VERSIONS = tuple(os.environ.get("TEST_POSTGRES", "").split()) or ("system", str(NEWEST))
 ROLES = {
     "scram_user": "scram-sha-256",
     "md5_user": "md5",
@@ -104,6 +107,10 @@ class Postgres(Cluster, Endpoint):
         super().__enter__()
         self.socket_dir = str(self.folder)
         self.ca_file = str(self.folder / "ca.crt")
+        self._populate()
+        return self
+
+    def _populate(self):
         with self._admin("postgres") as admin:
             for role, method in ROLES.items():
                 encryption = "md5" if method == "md5" else "scram-sha-256"
@@ -112,7 +119,6 @@ class Postgres(Cluster, Endpoint):
         for database in ("postgres", "template1"):
             self.sql("GRANT ALL ON SCHEMA public TO PUBLIC", database=database)
         self.sql("CREATE EXTENSION pg_stat_statements")
-        return self
 
     def _admin(self, database):
         # A test may ask for a standby that never comes.
@@ -155,3 +161,40 @@ class Postgres(Cluster, Endpoint):
 
     def drop_database(self, name):
         self.sql(sql.SQL("DROP DATABASE IF EXISTS {} (FORCE)").format(sql.Identifier(name)))
+
+
+class Standby(Postgres):
+    """Streams from a running `primary`, and has its settings, roles and certificate."""
+
+    def __init__(self, primary, settings=None):
+        super().__init__(primary.version)
+        self.primary, self.password, self.ca = primary, primary.password, primary.ca
+        self._settings = primary._settings | {"primary_conninfo": primary.url()} | (settings or {})
+        self._files = primary._files
+        self._databases = primary._databases
+
+    def _create_data(self):
+        run(
+            self.program("pg_basebackup"),
+            f"--dbname={self.primary.socket_url()}",
+            f"--pgdata={self.folder}/data",
+            *("--checkpoint=fast", "--no-sync"),
+            **as_server(),
+        )
+        (self.folder / "data/standby.signal").touch()
+        hand_over(self.folder / "data")
+
+    def _populate(self):
+        """It all came with the copy."""
+
+    def catch_up(self):
+        """Waits until whatever the primary has committed shows here."""
+        # A commit record of its own, because the primary sends only what it has flushed.
+        self.primary.sql("SELECT pg_logical_emit_message(true, 'catch_up', '')")
+        position = self.primary.value("SELECT pg_current_wal_flush_lsn()")
+        replayed = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn"
+        wait_until(lambda: self.value(replayed, [position]), what="the standby to catch up")
+
+    def promote(self):
+        """Returns once it takes writes. The old primary is left as it is."""
+        assert self.value("SELECT pg_promote()"), self.log()

@@ -78,7 +78,8 @@ class Cluster:
             **as_server(),
         )
         try:
-            self._create()
+            self._write_files()
+            self._create_data()
             self._start_on_free_port()
         except BaseException:
             self.__exit__()
@@ -128,7 +129,7 @@ class Cluster:
             self._postmaster.wait()
             self._postmaster = None
 
-    def _create(self) -> None:
+    def _write_files(self) -> None:
         lines = []
         for name, value in self._settings.items():
             text = str(value).replace("{folder}", str(self.folder))
@@ -140,6 +141,8 @@ class Cluster:
                 (self.folder / name).write_text(text)
         finally:
             hand_over(self.folder)
+
+    def _create_data(self) -> None:
         run(
             self.programs["initdb"],
             f"--pgdata={self.folder}/data",
