@@ -8,7 +8,7 @@ COMPILED := build/compiled
 PYTEST := $(BIN)/pytest --numprocesses=$(shell expr `getconf _NPROCESSORS_ONLN` + 1) --maxprocesses=8
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test test-compiled compat lint bench soak servers package-check config-check
+.PHONY: demo test test-compiled test-versions compat lint bench soak servers package-check config-check
 
 demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
@@ -22,6 +22,14 @@ ON_DATA_PATH ?= tests/session tests/sql tests/policy tests/fuzz $(wildcard $(pat
 	admission backpressure bursts cancels expired modes rolled_back same_random same_copy))
 test-compiled: servers $(COMPILED)
 	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat $(ON_DATA_PATH) $(ARGS)
+
+# The proxy against a direct connection, on the versions that `make test` leaves out.
+# One of them: make test-on-16. Other targets take a list: make test TEST_POSTGRES='14 17'
+test-versions: test-on-14 test-on-16 test-on-17
+
+test-on-%: $(VENV)/.dev
+	@TEST_POSTGRES=$* $(BIN)/python -m tests.support.install
+	TEST_POSTGRES=$* $(PYTEST) tests/e2e/test_same_*.py tests/e2e/test_stat_statements.py $(ARGS)
 
 # Also needs Node, npm and a JDK, which it installs with apt if it is root.
 # One process, because the tests of a driver share one run of its program.
