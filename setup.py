@@ -9,9 +9,14 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("proxy/pgdeadline")
 DATA_PATH = [
-    *(path for part in ("session", "sql") for path in sorted(SOURCE.glob(f"{part}/[a-z]*.py"))),
+    *(
+        path
+        for part in ("protocol", "session", "sql")
+        for path in sorted(SOURCE.glob(f"{part}/[a-z]*.py"))
+    ),
     *(SOURCE / f"policy/{name}.py" for name in ("budget", "gate", "policies", "rule", "tenant")),
     SOURCE / "wire/framing.py",
+    SOURCE / "wire/quick.py",
     SOURCE / "net/relay.py",
 ]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from pgdeadline.session.frontend import MAX_TEXT
-from pgdeadline.session.login import MAX_LOGIN_MESSAGE
-from pgdeadline.session.prepared import MAX_NAMES
+from pgdeadline.protocol.client_reader import MAX_TEXT
+from pgdeadline.protocol.login import MAX_LOGIN_MESSAGE
+from pgdeadline.protocol.prepared import MAX_NAMES
 from pgdeadline.wire.startup import MAX_STARTUP
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, timeout
 from tests.soak.memory import megabytes

@@ -5,9 +5,9 @@ import re
 
 from pglast.parser import ParseError, scan
 
-from pgdeadline.session.login import Login, Startup
+from pgdeadline.protocol.login import Login, Startup
+from pgdeadline.session.context import Context
 from pgdeadline.session.session import Session
-from pgdeadline.session.state import Context
 from pgdeadline.sql.lexer import Lexer
 from pgdeadline.sql.reader import dialect, read_in_full, read_statement
 from pgdeadline.wire.framing import Inbox, ProtocolError
@@ -99,6 +99,7 @@ def session(data):
     attempt = Login(Startup.read(STARTUP), False, True)
     attempt.key = b"\0\0\0\1" + b"1234" if len(data) % 4 else b"pool1234"
     s, now = Session(Context(epoch=1767225600.0), attempt), 0.01
+    cancelling = False
     for part in data.split(CUT):
         what, rest = part[:1], part[1:]
         if what.isupper():
@@ -113,12 +114,12 @@ def session(data):
             s.client_cancelled(now)
         else:
             now += sum(what) / 100
-            if s.cancel_in_flight or (s.cancel_wanted and not s.cancel_leaves()):
+            if cancelling:
                 s.cancel_ended(now)
-            if s.wake_at <= now:
+            cancelling = s.cancel_leaves(now)
+            if s.wake_at() <= now:
                 s.tick(now)
-        assert 0 <= s.inbox.size <= 5 * len(data)
-        assert 0 <= s.replies.size <= 5 * len(data)
+        assert 0 <= s.backlog() <= 5 * len(data)
     return s
 
 
@@ -141,11 +142,17 @@ SYNTAX = message("E", b"SERROR\0C42601\0Msyntax error\0P300\0\0")
 YES, NO = (message("D", b"\0\1\0\0\0\1" + answer) + DONE for answer in (b"t", b"f"))
 SHOWN = (message("D", b"\0\1\0\0\0\2" + b"5s") + command_complete("SHOW")) * 2
 COMPARED = message("D", b"\0\2" + b"\0\0\0\0021s" * 2) + DONE
+WRAPPED = command_complete("BEGIN") + COMPARED + ready("T")
+COMMITTED = command_complete("COMMIT") + ready()
 SETTING = message("S", b"client_encoding\0SJIS\0")
 CONVERSATIONS = [
     _conversation(query("SELECT 1"), SETTING + YES + ready()),
-    _conversation(query(TAG + "SELECT 1"), YES + ready() + COMPARED + DONE + ready()),
-    _conversation(query(TAG + "SELEC 1"), YES + ready() + SYNTAX + ready()),
+    _conversation(
+        query(TAG + "SELECT 1"), YES + ready() + WRAPPED + (DONE + ready("T")) + COMMITTED
+    ),
+    _conversation(
+        query(TAG + "SELEC 1"), YES + ready() + WRAPPED + SYNTAX + ready("E") + COMMITTED
+    ),
     _conversation(query(TAG + "SELECT 1"), NO + ready() + SHOWN + ready() + STOPPED + ready()),
     _conversation(extended(TAG + "SELECT $1", "1") + SYNC, PARSED + YES + ready() + PARSED),
     _conversation(query(TAG + "BEGIN"), DONE + ready("T")) + CUT + b"\xf0" + CUT + b"CQEND\0",

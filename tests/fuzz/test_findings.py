@@ -33,5 +33,5 @@ def test_the_seeds_pass_their_targets_checks(name):
 @pytest.mark.parametrize("data", MALFORMED_REPLIES.values(), ids=MALFORMED_REPLIES)
 def test_a_malformed_reply_ends_the_session_with_a_fatal(data):
     ended = session(data)
-    assert ended.end is not None
-    assert b"SFATAL\0" in ended.to_client[-1]
+    assert ended.end() is not None
+    assert b"SFATAL\0" in ended.take_for_client()[-1]

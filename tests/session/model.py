@@ -19,8 +19,8 @@ COLUMN = re.compile(
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' THEN set_config\('\1','(\d+)',true\) "
     r"ELSE .*? END"
     r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms' THEN NULL "
-    r"ELSE set_config\('\4','(\d+)',true\) IS NULL END"
-    r"|set_config\('(\w+)','(\d+)',true\)|current_setting\('(\w+)'\)"
+    r"ELSE set_config\('\4','(\d+)ms',true\) END"
+    r"|current_setting\('(\w+)'\)|NULL"
 )
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
@@ -40,7 +40,10 @@ def report(kind, severity, code, text="", routine="model"):
 
 
 def row(*values):
-    columns = b"".join(len(value).to_bytes(4) + value.encode() for value in values)
+    columns = b"".join(
+        b"\xff" * 4 if value is None else len(value).to_bytes(4) + value.encode()
+        for value in values
+    )
     return message("D", len(values).to_bytes(2) + columns)
 
 
@@ -85,7 +88,7 @@ class Postgres:
         self._input, self._messages, self._buffer = bytearray(), [], b""
         self._writes, self._savepoints, self._at_start = [], [], dict(self.session)
         self._unit, self._timer_at = [], inf
-        self._cancel = self._timer_pending = False
+        self._cancel = self._timer_pending = self._wrapped = False
         self._main = self._serve()
 
     def step(self, now, data=b""):
@@ -179,8 +182,8 @@ class Postgres:
                 raise Failure("42P03")
             parameters = Message("D", body[len(first) + len(second) + 4 : -2]).values
             for number, value in enumerate(parameters, 1):
-                text = text.replace(f"${number},true", f"'{value}',true")
-                text = text.replace(f"${number}", value)
+                quoted = f"'{value}'" if "set_config" in text else value
+                text = re.sub(rf"\${number}\b", quoted, text)
             self.portals[first] = text
             self._send(message("2"))
         elif kind == "D":
@@ -208,7 +211,7 @@ class Postgres:
     def _start(self, text):
         self._unit.append(text)
         if self._timer_pending:
-            if len(self._unit) == 1:
+            if len(self._unit) == 1 and not self._wrapped:
                 self.hit_by_late_timer.append(text)
             raise Failure(*TIMEOUT)
         limit = self.setting(TIMER)
@@ -237,7 +240,7 @@ class Postgres:
     def _end(self):
         self.status, self.deadline, self.ever_failed = "I", inf, False
         self.session, self.local = dict(self._at_start), {}
-        self._writes, self._savepoints, self.portals = [], [], {}
+        self._writes, self._savepoints, self.portals, self._wrapped = [], [], {}, False
 
     def _commit(self, explicit=""):
         """The timer is off, and only an explicit COMMIT, given by its text, has deferred work."""
@@ -288,6 +291,7 @@ class Postgres:
             self.local.pop(name, None)
             (self.local if local else self.session)[name] = int(value)
         elif word == "BEGIN":
+            self._wrapped |= self.status == "I" and "timeout" in bare(text).partition("BEGIN;")[2]
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
             self._savepoint(word)
@@ -298,7 +302,8 @@ class Postgres:
                     raise Failure("25P01")
                 self._send(report("N", "WARNING", "25P01"), flush=True)
             if word == "COMMIT" and self.status != "E":
-                yield from self._commit(explicit=text)
+                # The proxy's COMMIT around a Query stands for an implicit one.
+                yield from self._commit(explicit="" if self._wrapped else text)
             else:
                 word = "ROLLBACK"
                 self._end()
@@ -357,13 +362,12 @@ class Postgres:
         if not self.may_call:
             raise Failure("42501")
         values = []
-        for restored, ours, own, compared, bound, new, plain, value, read in COLUMN.findall(sql):
+        for restored, ours, own, compared, bound, new, read in COLUMN.findall(sql):
             if restored and self._show(restored) == ours:
                 self.local[restored] = int(own)
             elif compared and not 0 < self.setting(compared) <= int(bound):
                 self.local[compared] = int(new)
-            elif plain:
-                self.local[plain] = int(value)
-            values.append(self._show(restored or compared or plain or read))
+            name = restored or compared or read
+            values.append(self._show(name) if name else None)
         assert values, sql
         return values

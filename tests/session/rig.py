@@ -10,9 +10,10 @@ from math import inf
 from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.tenant import Tenant, TenantLimits
-from pgdeadline.session.login import Login, Startup
+from pgdeadline.protocol.login import Login, Startup
+from pgdeadline.session.context import Context
+from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
-from pgdeadline.session.state import Context, End
 from tests.session.model import EPOCH, Postgres, take_messages
 from tests.support import wire
 
@@ -33,9 +34,11 @@ class Rig:
         limits = limits or TenantLimits()
         tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits)
         policies = Policies([tenant])
-        self.session = Session(Context(epoch=EPOCH, policies=policies), login)
-        self.session.notify = lambda: self.session.end or self.report(self.session.tick)
-        self.gates, self.rivals = self.session.context.gates, []
+        self.context = Context(epoch=EPOCH, policies=policies)
+        self.rule = policies.rule(tenant, "")
+        self.session = Session(self.context, login)
+        self.session.on_slot_decided(lambda: self.report(self.session.tick))
+        self.gates, self.rivals = self.context.gates, []
         self.replies = wire.Replies()  # all that the client has got
         self.partial = bytearray()
         self.cancels = []  # when each was sent
@@ -55,7 +58,7 @@ class Rig:
 
     def rival(self, holds, patience=inf):
         """Another session of the tenant asks for a slot, and keeps it for `holds` seconds."""
-        ticket = Ticket(self.session.rule.slots[0], "rival", self.now, self.now + patience)
+        ticket = Ticket(self.rule.slots[0], "rival", self.now, self.now + patience)
 
         def leave():
             self.gates.leave(ticket, self.now)
@@ -83,9 +86,7 @@ class Rig:
 
     def report(self, event, *arguments):
         event(*arguments, self.now)
-        if self.session.end is not None:
-            self.session.review_slots(self.now)
-        woken = self.session.attention
+        woken = self.session.needs_attention()
         self._act()
         assert woken or not self.gates.decided, "nobody is told that a slot is theirs"
         self._notify()
@@ -94,19 +95,17 @@ class Rig:
         session = self.session
         if self.ended_at < inf:
             return
-        if data := b"".join(session.to_server):
+        if data := b"".join(session.take_for_server() or []):
             self._carry("server", lambda: self._step(data))
-        self.partial += b"".join(session.to_client)
+        self.partial += b"".join(session.take_for_client() or [])
         self.replies += take_messages(self.partial)
-        session.to_server.clear()
-        session.to_client.clear()
-        if not session.attention:
+        if not session.needs_attention():
             return
-        session.attention = False
-        if session.end is not None:
+        session.take_log()
+        if session.end() is not None:
             self.ended_at = self.now
             self._carry("server", self._hang_up)
-        elif session.cancel_wanted and not self._cancelling:
+        elif session.wants_cancel() and not self._cancelling:
             self._cancelling = True
             self._after(self.cancel_connect, self._cancel_leaves)
 
@@ -114,7 +113,7 @@ class Rig:
         """Lets time pass, and returns the replies that are new."""
         end = self.now + seconds
         for _ in range(200_000):
-            tick = self.session.wake_at if self.session.end is None else inf
+            tick = self.session.wake_at() if self.session.end() is None else inf
             event = self._events[0][0] if self._events else inf
             at = max(self.now, min(tick, event, self.server.wake_at))
             if until():
@@ -141,7 +140,7 @@ class Rig:
         self.send(data)
         return self.wait(
             patience,
-            lambda: self.session.end or any(each.kind in until for each in self.replies[before:]),
+            lambda: self.session.end() or any(each.kind in until for each in self.replies[before:]),
         )
 
     def query(self, sql):
@@ -169,9 +168,9 @@ class Rig:
             self._carry("proxy", lambda: self.report(self.session.server_closed))
 
     def _hang_up(self):
-        self.server.closed, self.server.reset = True, self.session.end is not End.CLOSE
+        self.server.closed, self.server.reset = True, self.session.end() is not End.CLOSE
         self._step()
-        if self.session.end is End.RESET_AND_CANCEL:
+        if self.session.end() is End.RESET_AND_CANCEL:
             for delay in (0, 0.05, 0.25):
                 self._after(self.cancel_travel + delay, self._interrupt)
 
@@ -180,7 +179,7 @@ class Rig:
         self._step()
 
     def _cancel_leaves(self):
-        if self.session.cancel_leaves():
+        if self.session.cancel_leaves(self.now):
             self.cancels.append(self.now)
             self._after(self.cancel_travel, self._cancel_arrives)
         else:

@@ -38,8 +38,8 @@ def test_what_expires_in_the_queue_is_never_sent(rig, flight):
 def test_a_cancel_beats_a_slot_that_comes_free_at_the_same_time(rig, flight):
     rival = rig.rival(holds=5)
     rig.send(flight(INSERT))
-    rig.session.client_cancelled(rig.now)
     rig.gates.leave(rival, rig.now)
+    rig.session.client_cancelled(rig.now)
     rig.gates.decided.pop().notify()
     assert rig.wait(1).sqlstates == ["57014"]
     assert (rig.server.history, rig.slots_held()) == ([], 0)

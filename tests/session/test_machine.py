@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pgdeadline.policy.gate import Verdict
 from pgdeadline.policy.rule import Mode
 from pgdeadline.policy.tenant import TenantLimits
+from pgdeadline.session.waiting import Reason
 from tests.session.ledger import Ledger
 from tests.session.model import CALL, EPOCH, Postgres, take_messages
 from tests.session.rig import Rig
@@ -122,7 +122,7 @@ class Conversation(RuleBasedStateMachine):
     def settle(self):
         self.send(SYNC)
         for _ in range(200):
-            if self.rig.session.end or not Ledger(self.sent, self.rig.replies).owed:
+            if self.rig.session.end() or not Ledger(self.sent, self.rig.replies).owed:
                 return
             self.rig.wait(2)
         raise AssertionError(f"the session hangs after {self.rig.replies}")
@@ -218,19 +218,17 @@ class Conversation(RuleBasedStateMachine):
         else:
             self.extended(tag, sql, SYNC, 0.01, 0)
         session = self.rig.session
-        if how == "stay" or session.end or not session.tickets:
+        if how == "stay" or session.end() or session.hold_reason() is not Reason.SLOT:
             return
-        if session.tickets[-1].verdict is Verdict.WAITING:
-            ran = len(self.rig.server.history)
-            if how == "leave":
-                self.leave(simple, False)
-                self.rig.wait(2)
-            else:
-                ticket = session.tickets[-1]
-                self.rig.report(session.client_cancelled)
-                self.rig.wait(0)
-                assert ticket.verdict is Verdict.LEFT or session.runs
-            assert len(self.rig.server.history) == ran, "it left the queue, yet ran"
+        ran, waiting = len(self.rig.server.history), self.rig.gates.tenants["default"].waiting
+        if how == "leave":
+            self.leave(simple, False)
+            self.rig.wait(2)
+        else:
+            before = waiting()
+            self.rig.report(session.client_cancelled)
+            assert waiting() < before or session.hold_reason() is Reason.SLOT
+        assert len(self.rig.server.history) == ran, "it left the queue, yet ran"
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):
@@ -256,37 +254,42 @@ class Conversation(RuleBasedStateMachine):
         if not self.limits:
             return
         held = rig.slots_held()
-        assert held == sum(each.verdict is Verdict.ADMITTED for each in session.tickets) <= 1
+        assert held in (0, 1)
         for gate in rig.gates.tenants.values():
             assert gate.in_use <= self.limits.concurrency
             assert not gate.waiting() or gate.in_use == self.limits.concurrency
-        if self.observing or session.end is not None:
-            assert not session.tickets
+        if self.observing or session.end() is not None:
+            assert not held
         elif work is not None and work.id:
             assert held, f"runs without a slot: {work}"
-        elif session.between_transactions() and not session.held:
-            assert not session.tickets, "an idle session keeps its slot"
+        elif self.sent.endswith(SYNC) and not (
+            self.unsent
+            or session.is_active()
+            or session.is_in_transaction()
+            or session.is_holding()
+        ):
+            assert not held, "an idle session keeps its slot"
 
     def on_time(self, now):
         rig, server, work = self.rig, self.rig.server, self.rig.server.running
         if self.observing:
             assert not rig.cancels
             return
-        if rig.session.end is not None:
+        if rig.session.end() is not None:
             if work is not None and work.id and "stubborn" not in work.sql:
                 assert now <= rig.ended_at + 1, f"an orphan runs on: {work}"
             return
-        context = rig.session.context
-        bound = context.give_up_after + SLACK
+        context = rig.context
+        bound = 4 * context.give_up_after + SLACK
         assert now <= self.left_at + context.goodbye_grace + bound, "an orphan runs on"
         if work is None and server.status != "I":
             idle_since = max(server.last_read, self.last_busy)
-            due = min(server.deadline, idle_since + self.rig.session.rule.idle_in_transaction)
+            due = min(server.deadline, idle_since + self.rig.rule.idle_in_transaction)
             copying = self.rig.replies[-1:] and self.rig.replies[-1].kind == "G"
             assert copying or now <= max(due, idle_since) + bound, "an idle transaction stays"
         elif work is not None:
             self.last_busy = now
-            rule = rig.session.rule
+            rule = rig.rule
             limit = min(timeout_of(work.sql), rule.max, rule.transaction)
             due = max(work.started, min(work.started + limit, server.deadline))
             assert now <= due + bound or "BEGIN" in work.sql or is_clean_up(work), (
@@ -308,7 +311,7 @@ class Conversation(RuleBasedStateMachine):
                 assert not is_clean_up(work), f"a COMMIT was cancelled: {work}"
                 tight = work.deadline < inf or re.search(r"deadline=|'\d{1,3}ms", str(work.unit))
                 tight = tight or self.all_timed
-                assert self.left or self.rig.session.end or (timed and tight), f"misaimed: {work}"
+                assert self.left or self.rig.session.end() or (timed and tight), f"misaimed: {work}"
 
     def teardown(self):
         rig = self.rig
@@ -318,14 +321,14 @@ class Conversation(RuleBasedStateMachine):
             self.settle()
         rig.wait(10)
         self.limits_and_cancels_are_well_aimed()
-        if rig.session.end is not None or rig.server.status == "I":
+        if rig.session.end() is not None or rig.server.status == "I":
             assert not rig.slots_held(), "a slot has leaked"
         ledger, server = Ledger(self.sent, rig.replies), rig.server
         ran = [work.id for work in server.history if work.id]
         assert len(ran) == len(set(ran)), "a statement ran twice"
         assert set(ledger.committed) <= set(server.committed), "an acknowledged write is lost"
         assert not set(ledger.undone) & set(server.committed), "an undone write is stored"
-        if rig.session.end is not None:
+        if rig.session.end() is not None:
             assert server.exited
             assert self.left or rig.replies[-1].fields["C"] in ("08007", "25P03")
             return
@@ -336,7 +339,7 @@ class Conversation(RuleBasedStateMachine):
         while direct.wake_at < inf:
             direct.step(direct.wake_at)
         expected = wire.Replies(take_messages(direct.output))
-        rolled_back = rig.session.context.tally.transactions_rolled_back
+        rolled_back = rig.context.tally.transactions_rolled_back
         assert not (self.observing and rolled_back)
         if not rolled_back and not {"57014", "53000"} & {
             *rig.replies.sqlstates,

@@ -2,9 +2,10 @@
 
 import pytest
 
-from pgdeadline.session.dispatch import MAX_IN_FLIGHT
-from pgdeadline.session.frontend import MAX_TEXT
-from pgdeadline.session.prepared import MAX_NAMES
+from pgdeadline.protocol.client_reader import MAX_TEXT
+from pgdeadline.protocol.prepared import MAX_NAMES
+from pgdeadline.session.scheduler import MAX_IN_FLIGHT
+from pgdeadline.session.waiting import Reason
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import SYNC
@@ -24,9 +25,10 @@ def rig():
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_timer_that_fires_as_a_query_ends_spares_the_next(pooled):
     rig = Rig(pooled=pooled)
-    assert rig.query(insert(1, takes=50, timeout=50)).kinds == "CZ"
+    replies = rig.query(insert(1, takes=50, timeout=50))
+    assert (replies.kinds, replies.sqlstates, replies.status) == ("EZ", ["57014"], "I")
     assert rig.query(insert(2, takes=0)).kinds == "CZ"
-    assert rig.server.committed == [1, 2]
+    assert rig.server.committed == [2]
 
 
 def test_a_timer_that_fires_as_an_execute_ends_leaves_one_answer():
@@ -61,7 +63,7 @@ def test_an_unanswered_cancel_ends_the_session_before_the_next_statement(rig):
     rig.cancels_answered = False
     assert rig.query(insert(1, takes=5000, timeout=50)).sqlstates == ["57014"]
     assert rig.query(insert(2, takes=0)).sqlstates == ["08007"]
-    assert rig.ended_at == pytest.approx(1.05)
+    assert rig.ended_at == pytest.approx(4.051)
     assert [work.id for work in rig.server.history] == [1]
 
 
@@ -149,20 +151,22 @@ def test_a_text_past_the_limit_is_refused_from_its_header(rig):
     assert rig.ask(header + megabyte).sqlstates == ["54000"]
     for _ in range(MAX_TEXT >> 20):
         rig.send(megabyte)
-        assert rig.session.inbox.size == 0
+        assert rig.session.backlog() == 0
     assert rig.query(insert(1, takes=0)).kinds == "CZ"
 
 
 def test_a_name_past_the_limit_is_refused_until_one_is_closed(rig):
     sql = insert(1, takes=0)
+    rig.ask(b"".join(wire.parse(sql, f"s{n}") for n in range(MAX_NAMES - 1)) + SYNC)
     rig.ask(wire.parse(sql, "first") + SYNC)
-    names = rig.session.statements
-    names.update(dict.fromkeys((b"%d" % n for n in range(MAX_NAMES - 1)), names[b"first"]))
     assert rig.ask(wire.parse(sql, "more") + SYNC).sqlstates == ["54000"]
     assert rig.ask(wire.close_statement("first") + wire.parse(sql, "more") + SYNC).kinds == "31Z"
 
 
 def test_requests_past_the_limit_wait_their_turn(rig):
     rig.send(SYNC * (MAX_IN_FLIGHT + 5))
-    assert (len(rig.session.runs), rig.session.held) == (MAX_IN_FLIGHT, True)
+    assert (rig.session.hold_reason(), rig.session.backlog()) == (
+        Reason.PIPELINE_FULL,
+        5 * len(SYNC),
+    )
     assert rig.wait(1).kinds == "Z" * (MAX_IN_FLIGHT + 5)

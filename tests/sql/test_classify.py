@@ -34,6 +34,8 @@ CLASSES = {
         SELECT pg_advisory_unlock_all() FROM t
         BEGIN; SET LOCAL work_mem = '1GB'; SELECT 1; COMMIT
         CALL p(); SHOW work_mem
+        DECLARE c CURSOR FOR SELECT 1; FETCH c
+        SELECT 1; PREPARE p AS SELECT 1
         SELECT 1; NOTIFY c""",
     (Kind.DATA, SetLocal.IN_BLOCK): """
         CALL p()
@@ -41,9 +43,7 @@ CLASSES = {
         DO $$ BEGIN COMMIT; END $$
         SELECT now() = statement_timestamp()
         DO /*lock_timeout=1s*/ 'BEGIN END'
-        DECLARE c CURSOR FOR SELECT 1
-        DECLARE c CURSOR FOR SELECT 1; FETCH c
-        SELECT 1; PREPARE p AS SELECT 1""",
+        DECLARE c CURSOR FOR SELECT 1""",
     (Kind.DATA, SetLocal.NEVER): """
         SELECT current_setting('statement_timeout')
         SELECT setting FROM pg_settings WHERE name = 'lock_timeout' FOR UPDATE
@@ -71,6 +71,8 @@ CLASSES = {
     (Kind.UTILITY, SetLocal.ANYWHERE): """
         CREATE TABLE database (system int)
         CREATE INDEX ON t (a)
+        PREPARE p AS SELECT 1
+        PREPARE transaction AS SELECT 1
         CREATE INDEX "concurrently" ON t (a)
         CREATE TABLE t AS SELECT 1
         ALTER TABLE t SET TABLESPACE s
@@ -94,8 +96,6 @@ CLASSES = {
         LOCK TABLE t
         ANALYZE t
         ANALYSE
-        PREPARE p AS SELECT 1
-        PREPARE transaction AS SELECT 1
         REINDEX TABLE t
         REINDEX (VERBOSE) INDEX i
         CLUSTER t

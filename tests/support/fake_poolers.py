@@ -37,11 +37,15 @@ def _statements(sql):
 
 def _reads(words):
     changes = {"insert", "update", "delete", "merge"}.intersection(words)
-    return words[0] in ("select", "with", "values", "table") and not changes
+    return words[0] in ("select", "with", "values", "table") and not (changes or _locks(words))
+
+
+def _locks(words):
+    return words[-2:] == ["for", "share"]
 
 
 def _writes(words):
-    return words[0] not in _CONTROL and not _reads(words)
+    return words[0] not in _CONTROL and not (_reads(words) or _locks(words))
 
 
 def _texts(messages):
@@ -158,9 +162,8 @@ class Relay(Link):
     def _down(self, session, far):
         for batch in _batches(far):
             with self._lock:
-                data = b"".join(
-                    message(kind, self._see(session, kind, body)) for kind, body in batch
-                )
+                seen = [(kind, self._see(session, kind, body)) for kind, body in batch]
+                data = b"".join(message(kind, body) for kind, body in seen if body is not None)
             session.near.sendall(data)
 
     def _see(self, session, kind, body):
@@ -237,12 +240,20 @@ class PgDog(_Numbered):
     `aggressive` it does so for a block too, which otherwise goes to the primary.
 
     It would answer BEGIN and SET itself until it needs a backend. Here Postgres answers them, and
-    where that makes a difference it counts as harm.
+    where that makes a difference it counts as harm. A Query that starts with BEGIN gets only that
+    command's answer, as the rest is run once there is a backend.
     """
 
     def __init__(self, postgres, cancel_delay=0, aggressive=False):
         self._aggressive = aggressive
         super().__init__(postgres, cancel_delay)
+
+    def _see(self, session, kind, body):
+        first = session.pending[0][0] if session.pending and session.status == "I" else None
+        deferred = first and first.kind == "Q" and first.body.upper().startswith(b"BEGIN;")
+        if deferred and kind in "TDC" and body != b"BEGIN\0":
+            return None
+        return super()._see(session, kind, body)
 
     def _judge(self, session, request, status):
         if session.status == "I":
@@ -259,8 +270,6 @@ class PgDog(_Numbered):
                     in_block = True
                     if closed:
                         self.harm.append(f"it fails on a Close ahead of BEGIN: {request}")
-                    if statements[1:]:
-                        self.harm.append(f"it answers only the BEGIN of {each}")
                 elif _CONSTANT_SET_CONFIG.fullmatch(" ".join(first)):
                     if statements[1:] or (first[-2] == "true" and not in_block):
                         self.harm.append(f"no backend gets {' '.join(first)}")

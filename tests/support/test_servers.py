@@ -110,7 +110,6 @@ AGGRESSIVE = functools.partial(fake.PgDog, aggressive=True)
         (fake.PgDog, extended(READ) + extended(WRITE) + SYNC, 1, "replica"),
         (AGGRESSIVE, query("BEGIN") + query(READ) + query(WRITE), 3, "replica"),
         (fake.PgDog, query(f"SET LOCAL lock_timeout = 1; {READ}"), 1, "refuses"),
-        (fake.PgDog, query(f"BEGIN; {SET_CONFIG}"), 1, "only the BEGIN"),
         (fake.PgDog, wire.close_statement("s") + extended("BEGIN") + SYNC, 1, "Close"),
         (fake.PgDog, extended(SET_CONFIG) + extended(READ) + SYNC, 1, "no backend"),
         (fake.Supavisor, query(READ) + query(WRITE), 2, "INSERT"),

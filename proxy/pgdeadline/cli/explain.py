@@ -13,11 +13,11 @@ from pgdeadline.policy.keys import ROUTE, show
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.policy.tenant import Tenant
-from pgdeadline.session.lock_retry import is_undone_whole
-from pgdeadline.session.prepared import NAME_BYTES
-from pgdeadline.session.sparing import Sparing
+from pgdeadline.session.opt_out import TimeoutOptOut
+from pgdeadline.session.retries import is_undone_whole
 from pgdeadline.sql.reader import dialect, read_in_full
 from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
+from pgdeadline.wire.quick import NAME_BYTES
 
 Row = tuple[str, str, str]  # a name, its value, and where that came from
 
@@ -33,7 +33,7 @@ def explain(folder: str | None, user: str, database: str, application: str, sql:
     budget = None
     if rule.mode is not Mode.OFF:
         transaction.limit(rule)
-        budget = budget_for(statement, transaction, rule, Sparing({}).spares(statement))
+        budget = budget_for(statement, transaction, rule, TimeoutOptOut({}).applies_to(statement))
 
     who = [("tenant", login.name, _why_tenant(policies, login, _cut(user), _cut(database)))]
     if tagged := policies.tagged(login, tags.tenant):
@@ -75,7 +75,7 @@ def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
         yield "budget", show(max(left, 0.0)), _traced(budget.source(0.0), budget.rule)
     lock = budget.lock_left(max(left, 0.0))
     if lock == inf:
-        yield "lock budget", "none", _traced(budget.lock_source, budget.rule)
+        yield "lock budget", "none", "no tag or policy asks for one"
     elif statement.set_local is SetLocal.NEVER or not budget.rule.set_local:
         yield "lock budget", "none", "it cannot be set"
     else:
@@ -137,7 +137,7 @@ def _notes(statement: Statement, rule: Rule, budget: Budget | None) -> Iterator[
         yield "replication commands are never timed."
     elif rule.default < inf and statement.kind is not Kind.DATA:
         yield "default spares this statement: it is for data statements, not DDL or maintenance."
-    elif rule.default < inf and Sparing({}).spares(statement):
+    elif rule.default < inf and TimeoutOptOut({}).applies_to(statement):
         yield "default spares this statement: it sets statement_timeout to 0."
     if budget is None:
         return

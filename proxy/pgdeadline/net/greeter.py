@@ -12,8 +12,8 @@ from pgdeadline.net.config import Config
 from pgdeadline.net.tls import ALPN, Certificate
 from pgdeadline.net.upstream import Connector, Route, UpstreamError, is_loopback
 from pgdeadline.observe.incidents import warn
-from pgdeadline.session.login import MAX_LOGIN_MESSAGE, Login, Startup
-from pgdeadline.session.password import PasswordLogin
+from pgdeadline.protocol.login import MAX_LOGIN_MESSAGE, Login, Startup
+from pgdeadline.protocol.password import PasswordLogin
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import Inbox, ProtocolError
 from pgdeadline.wire.startup import (

@@ -13,13 +13,10 @@ from typing import Final, Protocol, cast
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.liveness import has_vanished
 from pgdeadline.net.upstream import Route
-from pgdeadline.observe.incidents import log_stopped, warn
-from pgdeadline.policy.gate import Ticket
-from pgdeadline.session import frontend, watchdog
-from pgdeadline.session.run import Run
+from pgdeadline.observe.incidents import log_entry
+from pgdeadline.observe.tracing import SessionTrace, trace_session
+from pgdeadline.session.ending import Client, End
 from pgdeadline.session.session import Session
-from pgdeadline.session.state import End
-from pgdeadline.wire import errors
 
 MAX_HELD_INPUT: Final = 256 << 10  # past this, a client whose statements wait is not read
 MAX_DRAINED: Final = 32 << 20  # held for a slow client, to free a backend that is out of time
@@ -40,8 +37,6 @@ class Host(Protocol):
 
     def ended(self, relay: "Relay") -> None: ...
 
-    def in_queue(self, ticket: Ticket) -> bool: ...
-
     def notify_decided(self) -> None: ...
 
 
@@ -59,8 +54,7 @@ class Relay:
         self.session = session
         self.route = route
         self.mark_commit: Callable[[bool], None] | None = None
-        self._last_sent: Run | None = None
-        self._committing = False
+        self._trace: SessionTrace | None = trace_session(session.backend_pid())
         self._host = host
         self._loop = asyncio.get_running_loop()
         self._client = client
@@ -74,16 +68,18 @@ class Relay:
         self._client_paused = self._server_paused = False
         self.lingering: set[asyncio.Transport] = set()  # closed, but with bytes still to send
         self._cancelling = False
-        self._left_early = False
+        self._closed = False
         self._armed = inf
         self._timer: asyncio.Handle | None = None
         self._probe: asyncio.Handle | None = None
-        session.notify = self._wake
+        session.on_slot_decided(self._wake)
         client.set_protocol(cast(asyncio.Protocol, self))
         server.set_protocol(cast(asyncio.Protocol, _ServerLeg(self)))
 
     def data_received(self, data: bytes) -> None:
         try:
+            if self._trace is not None:
+                self._trace.from_client(data)
             self.session.client_data(data, monotonic())
             self._act()
         except Exception:
@@ -91,6 +87,8 @@ class Relay:
 
     def server_data(self, data: bytes) -> None:
         try:
+            if self._trace is not None:
+                self._trace.from_server(data)
             self.session.server_data(data, monotonic())
             self._act()
         except Exception:
@@ -98,7 +96,7 @@ class Relay:
 
     def report(self, event: Callable[[float], None]) -> None:
         """Tells the session of anything but data."""
-        if self._armed == -inf:
+        if self._closed:
             return
         try:
             event(monotonic())
@@ -107,15 +105,15 @@ class Relay:
             self._crash()
 
     def eof_received(self) -> bool:
-        self.report(self._client_closed)
+        self.report(self.session.client_closed)
         # It may still be reading the replies to what it sent ahead of a Terminate.
         return self._client.get_extra_info("ssl_object") is None
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost(self._client)
         self._client_full = False
-        self.session.attention = True
-        self.report(self._client_closed)
+        self.report(self.session.client_closed)
+        self._regulate()
 
     def pause_writing(self) -> None:
         self._client_full = True
@@ -138,19 +136,6 @@ class Relay:
             if not transport.is_closing() and has_vanished(transport.get_extra_info("socket")):
                 _reset(transport)
 
-    def _client_closed(self, now: float) -> None:
-        """Work ahead of a Terminate keeps its grace if a slot is free, which a worker must ask."""
-        session = self.session
-        self._left_early = (
-            session.queued is not None
-            and not self._host.in_queue(session.tickets[-1])
-            and frontend.holds_terminate(session)
-        )
-        if self._left_early:
-            watchdog.start_grace(session, now)
-        else:
-            session.client_closed(now)
-
     def _lost(self, transport: asyncio.Transport) -> None:
         if transport in self.lingering:
             self.lingering.remove(transport)
@@ -158,72 +143,60 @@ class Relay:
 
     def _act(self) -> None:
         session = self.session
-        if out := session.to_server:
+        if self._closed:
+            return
+        out = session.take_for_server()
+        if out is not None:
             if self.mark_commit is not None:
-                self.mark_commit(self._may_be_committing())
+                self.mark_commit(session.may_be_committing())
+            if self._trace is not None:
+                self._trace.to_server(out)
             if not self._server_closing():
                 _write(self._server_write, out)
-            out.clear()
-        if out := session.to_client:
+        out = session.take_for_client()
+        if out is not None:
+            if self._trace is not None:
+                self._trace.to_client(out)
             if not self._client_closing():
                 _write(self._client_write, out)
-            out.clear()
-        if session.attention or self._client_full:
+        if session.needs_attention() or self._client_full or self._client_paused:
             self._attend()
-        if session.wake_at < self._armed:
-            self._arm(session.wake_at)
-
-    def _may_be_committing(self) -> bool:
-        """Looks only at what is new, so a COMMIT counts until its pipeline has run empty."""
-        runs = self.session.runs
-        committing = False
-        for run in reversed(runs):
-            committing = committing or run.is_commit()
-            if run is self._last_sent:
-                committing = committing or self._committing
-                break
-        self._last_sent = runs[-1] if runs else None
-        self._committing = committing
-        return committing
+        wake_at = session.wake_at()
+        if wake_at < self._armed:
+            self._arm(wake_at)
 
     def _attend(self) -> None:
         session = self.session
         overflow = self._client_full and self._client.get_write_buffer_size() > MAX_DRAINED
-        if overflow and session.draining and not session.client_gone:
+        if overflow and session.must_read_server() and session.client() is not Client.GONE:
             session.give_up(monotonic())
             self._client.abort()
-        if session.end is not None:
-            session.review_slots(monotonic())
-        session.attention = False
-        if session.context.gates.decided:
-            self._host.notify_decided()  # at once, so that Postgres is never left idle
-        for event in session.events:
-            warn(event.message, event.fields)
-        session.events.clear()
-        for stop in session.stops:
-            log_stopped(stop)
-        session.stops.clear()
-        if session.end is not None:
-            self._close(session.end)
-            return
-        if session.cancel_wanted and not self._cancelling:
+        if self._trace is not None:
+            self._trace.note_hold(session.hold_reason())
+        for entry in session.take_log():
+            log_entry(entry)
+        end = session.end()
+        if end is not None:
+            self._close(end)
+        elif session.wants_cancel() and not self._cancelling:
             self._cancelling = True
             self._host.spawn(self._cancel())
         self._regulate()
+        self._host.notify_decided()  # at once, so that Postgres is never left idle
 
     def _regulate(self) -> None:
         """Backpressure: a side is not read while the other cannot take what it sends."""
         session = self.session
-        if session.end is not None:
+        if self._closed:
             return
-        pause = self._client_full and not session.draining
+        pause = self._client_full and not session.must_read_server()
         if pause != self._server_paused and not self._server.is_closing():
             self._server_paused = pause
             (self._server.pause_reading if pause else self._server.resume_reading)()
         pause = (
             self._server_full
-            or (session.held and session.inbox.size > MAX_HELD_INPUT)
-            or (self._client_full and not session.runs)  # our own answers pile up too
+            or (session.is_holding() and session.backlog() > MAX_HELD_INPUT)
+            or (self._client_full and not session.is_active())  # our own answers pile up too
         )
         if pause != self._client_paused and not self._client.is_closing():
             self._client_paused = pause
@@ -234,8 +207,8 @@ class Relay:
 
     def _probe_client(self) -> None:
         if not self._client_full:
-            self.report(lambda now: self.session.probe_client())
-        if self.session.end is None and not self._client.is_closing():
+            self.report(self.session.probe_client)
+        if not (self._closed or self._client.is_closing()):
             self._probe = self._loop.call_later(_PROBE_EVERY, self._probe_client)
 
     def _arm(self, at: float) -> None:
@@ -249,8 +222,6 @@ class Relay:
 
     def _wake(self) -> None:
         self.report(self.session.tick)
-        if self._left_early:
-            self.report(self._client_closed)
 
     def _tick(self) -> None:
         self._armed, self._timer = inf, None
@@ -260,17 +231,17 @@ class Relay:
         session = self.session
         answered = await self._host.canceller.cancel(
             self.route,
-            session.key,
-            lambda: session.cancel_wanted and session.end is None,
-            session.cancel_leaves,
+            session.key(),
+            session.wants_cancel,
+            lambda: session.cancel_leaves(monotonic()),
         )
         self._cancelling = False
         self.report(session.cancel_ended if answered else session.give_up)
 
     def _close(self, end: End) -> None:
-        if self._armed == -inf:
+        if self._closed:
             return
-        self._armed = -inf
+        self._closed, self._armed = True, -inf
         for handle in (self._timer, self._probe):
             if handle is not None:
                 handle.cancel()
@@ -282,23 +253,19 @@ class Relay:
                     self.lingering.add(transport)
                     self._loop.call_later(_LINGER, transport.abort)
                 transport.close()
-        if end is End.RESET_AND_CANCEL and self.session.key:
-            self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key))
-        self.session.notify = None
+        if end is End.RESET_AND_CANCEL and self.session.key():
+            self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key()))
+        self.session.on_slot_decided(None)
         self._host.ended(self)
 
     def _crash(self) -> None:
         log.exception("internal error; closing this connection only")
         session = self.session
-        told = session.end is not None and not session.to_client
-        cancel = bool(session.runs) and not (session.runs[0].is_commit() or session.runs[0].passive)
-        session.end = End.RESET_AND_CANCEL if cancel else End.RESET
-        if not (told or session.reply_left or self._client.is_closing()):
-            self._client.write(
-                errors.fatal(errors.TRANSACTION_RESOLUTION_UNKNOWN, "internal error in pgdeadline")
-            )
-        self._close(session.end)
-        session.review_slots(monotonic())
+        session.crash(monotonic())
+        last_words = session.take_for_client()
+        if last_words is not None and not self._client.is_closing():
+            _write(self._client_write, last_words)
+        self._close(session.end() or End.RESET)
         self._host.notify_decided()
 
 

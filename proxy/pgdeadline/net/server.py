@@ -6,7 +6,6 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Coroutine
-from math import inf
 from typing import Final
 
 from pgdeadline.net.cancel import Canceller, Handled, Target
@@ -21,11 +20,12 @@ from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
 from pgdeadline.net.workers.gates import ParentsGates
 from pgdeadline.observe.incidents import warn
-from pgdeadline.policy.gate import Gates, Ticket, Verdict
+from pgdeadline.policy.gate import Gates
 from pgdeadline.policy.policies import Policies
-from pgdeadline.session.login import Login, Startup
+from pgdeadline.protocol.login import Login, Startup
+from pgdeadline.session.context import Context
+from pgdeadline.session.ending import Client
 from pgdeadline.session.session import Session
-from pgdeadline.session.state import Context
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import ProtocolError
 
@@ -53,7 +53,6 @@ class Proxy:
         own_gates = Gates()
         self.tally.gates = own_gates.tenants
         self._context.gates = gates or own_gates
-        self._unanswered = set() if gates is None else gates.unanswered
         self._connector = Connector(config.upstream)
         self._certificate: Certificate | None = None
         if config.tls_cert is not None:
@@ -80,10 +79,6 @@ class Proxy:
             relay.report(relay.session.tick)
             if number % _TICKED_AT_ONCE == 0:
                 await asyncio.sleep(0)
-
-    def in_queue(self, ticket: Ticket) -> bool:
-        """Whether it is known to wait for a slot, and not just for a worker's parent to answer."""
-        return ticket.verdict is Verdict.WAITING and ticket not in self._unanswered
 
     def notify_decided(self) -> None:
         """Wakes the sessions whose wait for a slot is over. Each may free a slot in its turn."""
@@ -159,9 +154,10 @@ class Proxy:
         while self._relays:
             await asyncio.sleep(0.01)  # first of all, for a Terminate that is still unread
             for relay in list(self._relays):
-                if relay.session.goodbye_at == inf:
+                if relay.session.client() is Client.CONNECTED:
                     relay.report(relay.session.shut_down)
-            if time.monotonic() >= until or all(r.session.client_gone for r in self._relays):
+            gone = all(relay.session.client() is Client.GONE for relay in self._relays)
+            if gone or time.monotonic() >= until:
                 return
 
     def reload_certificates(self) -> None:
@@ -188,8 +184,8 @@ class Proxy:
         self._relays.discard(relay)
         self._connections.release(self._seats.pop(relay, None))
         (self._lingering.add if relay.lingering else self._lingering.discard)(relay)
-        if self._by_key.get(relay.session.key) is relay:
-            del self._by_key[relay.session.key]
+        if self._by_key.get(relay.session.key()) is relay:
+            del self._by_key[relay.session.key()]
 
     def keep_house(self) -> None:
         self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self.keep_house)
@@ -248,9 +244,9 @@ class Proxy:
             relay.mark_commit = greeter.seat.mark_commit
         self._relays.add(relay)
         self._seats[relay] = greeter.seat
-        if session.key:
-            self._by_key[session.key] = relay
-        self._connections.opened(greeter.seat, session.key, route)
+        if session.key():
+            self._by_key[session.key()] = relay
+        self._connections.opened(greeter.seat, session.key(), route)
         client.resume()
         server.resume()
         relay.report(session.tick)
@@ -268,7 +264,7 @@ class Proxy:
 
     async def _forward_cancel(self, packet: bytes) -> None:
         """Clients hold the server's real key, so any proxy can pass on any client's cancel."""
-        key = packet[8:]
+        key = messages.CancelRequest.parse(packet).key
         target = self.client_cancelled(key) or await self._connections.cancel_elsewhere(key)
         if not isinstance(target, Handled):
             await self.canceller.forward(target, packet)
@@ -279,8 +275,7 @@ class Proxy:
         if relay is None:
             return None
         session = relay.session
-        waits = session.queued is not None or session.retry is not None
-        unsent = waits or (session.held and not session.runs)
+        unsent = session.has_only_unsent_work()
         relay.report(session.client_cancelled)
         return Handled.HERE if unsent else relay.route
 

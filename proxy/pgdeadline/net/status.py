@@ -10,11 +10,10 @@ from typing import Final
 from prometheus_client import ProcessCollector
 
 from pgdeadline.observe.snapshot import MAX_RUNNING, STATES, Running, Snapshot, paced, snapshot_of
-from pgdeadline.session.run import Run
-from pgdeadline.session.session import Session
+from pgdeadline.session.session import RunningStatement, Session
 from pgdeadline.session.tally import Tally
+from pgdeadline.session.waiting import Reason
 from pgdeadline.sql.redact import redact
-from pgdeadline.wire.framing import IDLE
 
 _LAG_EVERY: Final = 0.05
 _MAX_SHOWN_TEXT: Final = 512
@@ -42,15 +41,15 @@ class Status:
             connections[tenant] = dict.fromkeys(STATES, 0)
         busy: list[tuple[float, Session]] = []
         async for session in paced(self._sessions()):
-            if session.tenant.name not in connections:
-                connections[session.tenant.name] = dict.fromkeys(STATES, 0)
-            connections[session.tenant.name][_state(session)] += 1
-            if run := _running(session):
-                busy.append((run.started, session))
+            if session.tenant() not in connections:
+                connections[session.tenant()] = dict.fromkeys(STATES, 0)
+            connections[session.tenant()][_state(session)] += 1
+            if running := session.running():
+                busy.append((running.started, session))
         # Those may have moved on during a pause, so each is looked at afresh.
         async for _, session in paced(heapq.nsmallest(MAX_RUNNING, busy, key=lambda b: b[0])):
-            if run := _running(session):
-                snapshot["running"].append(_describe(session, run))
+            if running := session.running():
+                snapshot["running"].append(_describe(session, running))
         return snapshot
 
     def _time_the_loop(self, due: float | None = None) -> None:
@@ -62,29 +61,21 @@ class Status:
 
 
 def _state(session: Session) -> str:
-    if session.queued is not None:
+    if session.hold_reason() is Reason.SLOT:
         return "queued"
-    if session.runs:
+    if session.is_active():
         return "active"
-    return "idle" if session.status == IDLE else "idle_in_transaction"
+    return "idle_in_transaction" if session.is_in_transaction() else "idle"
 
 
-def _running(session: Session) -> Run | None:
-    if session.end is not None or not session.runs:
-        return None
-    run = session.runs[0].subject or session.runs[0]
-    return run if run.series is not None and run.started else None
-
-
-def _describe(session: Session, run: Run) -> Running:
+def _describe(session: Session, running: RunningStatement) -> Running:
     now = monotonic()
-    due = min(run.due, run.watched_until)
     return Running(
-        tenant=session.tenant.name if run.series is None else run.series.tenant,
-        route=run.route,
-        backend_pid=session.pid,
-        elapsed=now - run.started,
-        left=None if due == inf else due - now,
-        enforced=not run.passive,
-        statement=redact(run.text[:_MAX_SHOWN_TEXT], session.dialect),
+        tenant=running.tenant,
+        route=running.route,
+        backend_pid=session.backend_pid(),
+        elapsed=now - running.started,
+        left=None if running.due == inf else running.due - now,
+        enforced=running.enforced,
+        statement=redact(running.text[:_MAX_SHOWN_TEXT], running.dialect),
     )

@@ -9,7 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Final
 
-from pgdeadline.session.state import Stopped
+from pgdeadline.session.reporter import Event, Stopped
 from pgdeadline.sql.redact import redact
 
 LINES_PER_SECOND: Final = 10
@@ -52,6 +52,13 @@ atexit.register(_limit.report)
 def warn(message: str, fields: Mapping[str, object]) -> None:
     if _limit.admits(monotonic()):
         log.warning(message, extra={"fields": fields})
+
+
+def log_entry(entry: Event | Stopped) -> None:
+    if isinstance(entry, Event):
+        warn(entry.message, entry.fields)
+    else:
+        log_stopped(entry)
 
 
 def log_stopped(stop: Stopped) -> None:

@@ -21,13 +21,12 @@ class Transaction:
         self.due = inf  # the earliest of all its limits
         self.due_source = ""
         self.idle_limit = inf
-        self.observed = False  # observe mode has counted its rollback
         self.rule: Rule | None = None  # of its last statement; once one enforces, the last such
 
     def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
         """A copy with a statement's tags, which count only once the statement is let through."""
         new = Transaction(self.began)
-        new.rule, new.observed = self.rule, self.observed
+        new.rule = self.rule
         new.deadline, new.timeout_at = self.deadline, self.timeout_at
         new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
         if tags.deadline is not None and tags.deadline - epoch < new.deadline:
@@ -79,6 +78,9 @@ class Budget:
     def left(self, turn: float, now: float) -> float:
         timeout, deadline = self.timeout - (now - turn), self.transaction.due - now
         return timeout if timeout < deadline else deadline
+
+    def has_lock_budget(self) -> bool:
+        return self.lock < inf or self.rule.lock_share < inf
 
     def lock_left(self, left: float) -> float:
         share = self.rule.lock_share

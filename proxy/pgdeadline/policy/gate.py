@@ -24,6 +24,7 @@ _ASIDE_PER_SLOT: Final = 2
 
 
 class Verdict(Enum):
+    ASKED = auto()  # the gate is in another process, and has not answered yet
     WAITING = auto()
     ADMITTED = auto()
     QUEUE_FULL = auto()
@@ -40,7 +41,7 @@ class Ticket:
         self.route = route
         self.since = since
         self.due = due
-        self.verdict = Verdict.WAITING
+        self.verdict = Verdict.ASKED
         self.admitted_at = 0.0
         self.ran = False  # it reached Postgres, so its time there is a sample
         self.notify: Callable[[], None] | None = None  # for whoever empties `Gates.decided`
@@ -81,6 +82,7 @@ class Gate:
     def enter(self, ticket: Ticket, now: float) -> None:
         self.concurrency = ticket.slots.concurrency
         self._fill(now)
+        ticket.verdict = Verdict.WAITING
         if self._is_hopeless(ticket, now):
             ticket.verdict = Verdict.HOPELESS
         elif self.in_use < self.concurrency:

@@ -1,1 +1,1 @@
-"""One connection as a state machine: bytes, closes and timers in; writes and cancels out."""
+"""One connection and its budgets: bytes, closes and timers in; writes and cancels out."""

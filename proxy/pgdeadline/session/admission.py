@@ -4,89 +4,129 @@ A tagged tenant's limit holds as well as the login's. Its slot is taken first, s
 customer's flood waits in its own queue and not in everyone's.
 """
 
+from collections.abc import Callable
+from enum import Enum, auto
 from math import inf
-from typing import Final
 
 from pgdeadline.policy.gate import Ticket, Verdict
-from pgdeadline.policy.rule import Rule, Slots
+from pgdeadline.policy.rule import Slots
+from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session import wording
-from pgdeadline.session.run import Run
-from pgdeadline.session.state import State
+from pgdeadline.session.context import Context
+from pgdeadline.session.execution import Failure
+from pgdeadline.session.job import Job
 from pgdeadline.session.tally import SHED
 from pgdeadline.sql.statement import Kind
 
-_JUST_AFTER: Final = 1e-6  # at the floor itself it has not yet expired
+
+class Claim(Enum):
+    NONE = auto()
+    OWED = auto()  # the proxy began this block, so its first statement has to take the slots
+    ASKED = auto()  # for the request that is held
+    USED = auto()  # that request has been sent or refused
 
 
-def needs_slot(s: State, run: Run) -> bool:
-    """Not for a Parse alone: a client that prepares while its others hold slots would deadlock."""
-    kind = run.statement.kind
-    # Most drivers send a bare BEGIN, so a tenant's tag can come only with the statement after it.
-    first = not s.in_block or s.owes_slot or s.begin_text != b""
-    return (
-        (run.executes or run.streams)
-        and first
-        and not (s.slot_used or run.passive)
-        and kind is not Kind.CLEANUP
-        and kind is not Kind.REPLICATION
-    )
+class Admission:
+    def __init__(self, context: Context, state: ServerState) -> None:
+        self._context = context
+        self._state = state
+        self._claim = Claim.NONE
+        self._tickets: list[Ticket] = []
+        self._notify: Callable[[], None] | None = None
 
+    def on_decided(self, notify: Callable[[], None] | None) -> None:
+        self._notify = notify
 
-def enqueue(s: State, run: Run, rule: Rule, now: float) -> bool:
-    """Whether it has to wait for its slots. If it will never get them, `s.refusal` is set."""
-    for position, slots in enumerate(rule.slots):
-        if position == len(s.tickets):
-            s.tickets.append(_ticket(s, run, slots, now))
-            s.context.gates.enter(s.tickets[-1], now)
-            s.attention |= bool(s.context.gates.decided)
-        ticket = s.tickets[position]
-        give_up_at = ticket.since + slots.queue_timeout
-        if ticket.verdict is Verdict.ADMITTED:
-            continue
-        if ticket.verdict is Verdict.WAITING and now < give_up_at:
-            s.turn, s.queued = run.started, run
-            s.wake(give_up_at)
-            if run.budget is not None:
-                s.wake(now + run.budget.left(run.started, now) - rule.floor + _JUST_AFTER)
-            return True
-        s.refusal = (wording.shed(run, ticket, now), SHED)
-        break
-    return False
+    def has_asked(self) -> bool:
+        return bool(self._tickets)
 
+    def is_queued(self) -> bool:
+        """Whether it is known to wait for a slot, and not just for another process to answer."""
+        return self._claim is Claim.ASKED and self._tickets[-1].verdict is Verdict.WAITING
 
-def is_waiting(s: State) -> bool:
-    return bool(s.tickets) and s.tickets[-1].verdict is not Verdict.ADMITTED
+    def is_needed_by(self, job: Job) -> bool:
+        """Not by a Parse: a client that prepares while its others hold slots would deadlock."""
+        if job.rule is None or not job.rule.slots or job.observe_only or self._claim is Claim.USED:
+            return False
+        kind = job.statement.kind
+        # Most drivers send a bare BEGIN, so a tenant's tag can come only with the next statement.
+        first = not (self._state.in_block() and self._state.has_work())
+        return (
+            (first or self._claim is not Claim.NONE)
+            and (job.request.executes or job.request.streams)
+            and kind is not Kind.CLEANUP
+            and kind is not Kind.REPLICATION
+        )
 
+    def has_slots_for(self, job: Job) -> bool:
+        return not self.must_ask_for(job) and self._tickets[-1].verdict is Verdict.ADMITTED
 
-def note_wait(s: State, now: float) -> None:
-    """The statement that asked for the slots has been sent or refused."""
-    s.slot_used, s.queued = True, None
-    for ticket in s.tickets:
-        ticket.ran = bool(s.runs)
-        left_queue = ticket.admitted_at or now
-        s.context.tally.queue_wait(ticket.slots.tenant).observe(max(0.0, left_queue - ticket.since))
+    def must_ask_for(self, job: Job) -> bool:
+        """Whether it has got all the slots that it has asked for, and needs another."""
+        tickets = self._tickets
+        if job.rule is None or len(tickets) >= len(job.rule.slots):
+            return False
+        return not tickets or tickets[-1].verdict is Verdict.ADMITTED
 
+    def gives_up_at(self) -> float:
+        if self._claim is not Claim.ASKED:
+            return inf
+        return self._tickets[-1].since + self._tickets[-1].slots.queue_timeout
 
-def review(s: State, now: float) -> None:
-    """Gives the slots back once nothing of the session's is in Postgres. Follows every event."""
-    busy = s.in_block or (s.unit_executed and not s.skipping) or bool(s.runs)
-    done = (not busy or is_waiting(s)) if s.slot_used else not s.held
-    if done or s.end is not None:
-        for ticket in s.tickets:
-            s.context.gates.leave(ticket, now)
-        s.tickets.clear()
-        s.slot_used, s.queued = False, None
-        s.attention |= bool(s.context.gates.decided)
+    def refusal(self, job: Job, now: float) -> Failure | None:
+        """For a request that will never get its slots."""
+        if self._claim is not Claim.ASKED:
+            return None
+        ticket = self._tickets[-1]
+        pending = ticket.verdict is Verdict.ASKED or ticket.verdict is Verdict.WAITING
+        if ticket.verdict is Verdict.ADMITTED or (pending and now < self.gives_up_at()):
+            return None
+        return Failure(wording.shed(job, ticket, now), SHED)
 
+    def ask(self, job: Job, now: float) -> None:
+        """For the next of its slots."""
+        assert job.rule is not None
+        ticket = self._ticket(job, job.rule.slots[len(self._tickets)], now)
+        self._claim = Claim.ASKED
+        self._tickets.append(ticket)
+        self._context.gates.enter(ticket, now)
 
-def _ticket(s: State, run: Run, slots: Slots, now: float) -> Ticket:
-    budget, route, due = run.budget, run.route, inf
-    if run.statement.in_block_after or s.in_block:
-        # The slot is for the whole transaction, so its time is judged against others like it.
-        route += "\0block"
-        due = inf if budget is None else budget.transaction.due
-    elif budget is not None:
-        due = now + budget.left(run.started, now)
-    ticket = Ticket(slots, route, now, due)
-    ticket.notify = s.notify
-    return ticket
+    def owe(self) -> None:
+        if self._claim is Claim.NONE:
+            self._claim = Claim.OWED
+
+    def note_dispatched(self, sent: bool, now: float) -> None:
+        """The next request has been sent or refused."""
+        if self._claim is not Claim.ASKED:
+            return
+        self._claim = Claim.USED
+        for ticket in self._tickets:
+            ticket.ran = sent
+            waited = max(0.0, (ticket.admitted_at or now) - ticket.since)
+            self._context.tally.queue_wait(ticket.slots.tenant).observe(waited)
+        if self._tickets[-1].verdict is not Verdict.ADMITTED:
+            self.release(now)
+
+    def review(self, in_flight: bool, now: float) -> None:
+        """Gives the slots back once nothing of the session's is in Postgres."""
+        of_transaction = self._claim is Claim.USED or self._claim is Claim.OWED
+        if of_transaction and not (in_flight or self._state.in_transaction()):
+            self.release(now)
+
+    def release(self, now: float) -> None:
+        for ticket in self._tickets:
+            self._context.gates.leave(ticket, now)
+        self._tickets.clear()
+        self._claim = Claim.NONE
+
+    def _ticket(self, job: Job, slots: Slots, now: float) -> Ticket:
+        budget, route, due = job.budget, job.route, inf
+        if job.statement.in_block_after or self._state.in_block():
+            # The slot is for the whole transaction, so its time is judged against others like it.
+            route += "\0block"
+            due = inf if budget is None else budget.transaction.due
+        elif budget is not None:
+            due = now + budget.left(job.start_time, now)
+        ticket = Ticket(slots, route, now, due)
+        ticket.notify = self._notify
+        return ticket

@@ -1,117 +1,322 @@
 """One logged-in connection, as a state machine that does no I/O and reads no clock.
 
-The caller reports bytes, closes and timers, each with the time. After each call it writes
-`to_server` and `to_client`, makes sure that it will call `tick` by `wake_at`, and, if `attention`
-is set, looks at `end`, `cancel_wanted`, `held`, `draining`, `events` and `stops`.
+The caller reports bytes, closes and timers, each with the time. After each report it writes the
+output for both sides and makes sure that it will call `tick` by `wake_at`. If `needs_attention`,
+it also looks at `end`, `wants_cancel`, `is_holding`, `must_read_server` and `take_log`.
 
-Every reply belongs to a request, and every request to the client or to the proxy. `runs` is that
-queue. The client's bytes become requests in `frontend`; `dispatch` sends, holds or refuses each;
-`inject` puts its budget into the server; `backend` matches the replies, and `failure` follows the
-server through errors; `watchdog` steps in when time runs out or the client leaves.
+docs/internals.md says how the parts fit together, and which state each of them owns.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 
-from pgdeadline.session import admission, backend, frontend, retire, watchdog, wording
-from pgdeadline.session.state import State
-from pgdeadline.wire import messages
-from pgdeadline.wire.framing import ProtocolError
+from pgdeadline.protocol.client_reader import ClientReader
+from pgdeadline.protocol.login import Login
+from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_queue import ReplyQueue
+from pgdeadline.protocol.reply_stream import ReplyStream
+from pgdeadline.protocol.server_state import ServerState
+from pgdeadline.session import wording
+from pgdeadline.session.aborted import AbortedTransaction
+from pgdeadline.session.admission import Admission
+from pgdeadline.session.blame import Blame
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend, Context
+from pgdeadline.session.dispatcher import Dispatcher
+from pgdeadline.session.ending import Client, End, Ending
+from pgdeadline.session.execution import Failure, Queue
+from pgdeadline.session.finisher import Finisher
+from pgdeadline.session.idle import IdleTimers
+from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.reporter import Event, Reporter, Stopped, due_time
+from pgdeadline.session.responder import Responder
+from pgdeadline.session.rollback import IdleRollback
+from pgdeadline.session.scheduler import Scheduler
+from pgdeadline.session.sender import Sender
+from pgdeadline.session.tally import CLIENT_CANCEL
+from pgdeadline.session.waiting import Reason, Waiting
+from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.sql.reader import Dialect
+from pgdeadline.wire.framing import IDLE
 
 
-class Session(State):
+@dataclass(frozen=True, slots=True)
+class RunningStatement:
+    """Its text still holds literals: never show it as it is."""
+
+    tenant: str
+    route: str
+    started: float
+    due: float
+    enforced: bool
+    text: bytes
+    dialect: Dialect
+
+
+class Session:
+    def __init__(self, context: Context, login: Login, now: float = 0.0) -> None:
+        startup = login.startup
+        self._context = context
+        backend = self._backend = Backend(login.key, startup.replication, context.upstream)
+        # The protocol.
+        reader = self._reader = ClientReader()
+        queue: Queue = ReplyQueue()
+        self._queue = queue
+        stream = self._stream = ReplyStream()
+        state = self._state = ServerState()
+        names = PreparedNames()
+        parameters = self._parameters = Parameters(login.parameters)
+        # The owners of what budgets add to it.
+        budgets = self._budgets = Budgets(context, startup, state, names, parameters)
+        injector = TimeoutInjector(state, backend)
+        admission = self._admission = Admission(context, state)
+        watchdog = self._watchdog = Watchdog(context, backend, queue)
+        waiting = self._waiting = Waiting()
+        aborted = AbortedTransaction()
+        idle = self._idle = IdleTimers(context, queue, state, budgets, aborted, waiting, now)
+        blame = Blame(context.tally, injector, watchdog)
+        reporter = self._reporter = Reporter(context.tally, backend.pid, parameters)
+        ending = self._ending = Ending(context, backend, queue, stream, watchdog, waiting, reporter)
+        # The steps of a request, which work through those.
+        scheduler = Scheduler(
+            context, backend, queue, state, names, budgets, injector, admission, watchdog, waiting
+        )
+        sender = self._sender = Sender(
+            context, backend, queue, stream, state, names, parameters, budgets, injector,
+            watchdog, aborted, idle, reporter,
+        )  # fmt: skip
+        rollback = self._rollback = IdleRollback(
+            context, reader, queue, stream, state, names, budgets, admission, aborted, idle,
+            sender, reporter, ending,
+        )  # fmt: skip
+        self._dispatcher = Dispatcher(
+            reader, queue, stream, state, parameters, budgets, admission, watchdog, aborted, idle,
+            waiting, scheduler, sender, rollback, ending,
+        )  # fmt: skip
+        finisher = Finisher(
+            backend, queue, stream, state, names, parameters, budgets, injector, watchdog, blame,
+            aborted, idle, waiting, sender, reporter, ending,
+        )  # fmt: skip
+        self._responder = Responder(
+            context, backend, reader, queue, stream, state, names, parameters, budgets, injector,
+            watchdog, blame, finisher, ending,
+        )  # fmt: skip
+
+    # What the caller reports.
+
     def client_data(self, data: bytes, now: float) -> None:
-        if self.end is None and not self.client_gone:
-            self.inbox.add(data)
-            if self.held:
-                self.attention = True  # the caller bounds the inbox
-            else:
-                frontend.pump(self, now)
-                self.review_slots(now)
+        if self._ending.takes_requests():
+            self._reader.add(data)
+            if not self.is_holding():
+                self._dispatcher.advance(now)
+                self._review(now)
 
     def server_data(self, data: bytes, now: float) -> None:
-        if self.end is None:
-            try:
-                backend.read(self, data, now)
-            except ProtocolError as error:
-                backend.refuse_server(self, str(error), now)
-            if self.client_gone:
-                self.to_client.clear()
-            if self.held or self.client_gone:
-                self._go_on(now)
-            self.review_slots(now)
+        if self._ending.end() is None:
+            gone = self._ending.client() is Client.GONE
+            self._responder.read(data, now)
+            if gone:
+                self._stream.take_output()
+            self._go_on(now)
 
     def tick(self, now: float) -> None:
-        self.wake_at = inf
-        if self.held:
+        """Call it at `wake_at`, when a slot is decided, and after a reload."""
+        if self._ending.end() is None:
+            self._watchdog.tick(now)
+            self._ending.tick(now)
             self._go_on(now)
-        if self.end is None:
-            watchdog.tick(self, now)
-        if self.end is None and not self.client_gone:
-            reloaded = self.policies is not self.context.policies
-            if reloaded and self.between_transactions() and self.turn is None:
-                self.adopt_policies(now)
-            retire.tick(self, now)
-        self.review_slots(now)
-
-    def review_slots(self, now: float) -> None:
-        """Call this too once `end` is set, by whatever way."""
-        if self.tickets:
-            admission.review(self, now)
+        if self._ending.takes_requests():
+            if self._transaction_due() <= now:
+                self._rollback.expire(False, now)
+            elif self._session_due() <= now:
+                self._ending.terminate(self._idle.farewell(now))
+            self._review(now)
 
     def client_closed(self, now: float) -> None:
         """Nothing more will come from the client."""
-        if self.end is None and not self.client_gone:
-            if self.queued is None and self.retry is None and frontend.holds_terminate(self):
-                watchdog.start_grace(self, now)
+        if self._ending.takes_requests():
+            if self._waiting.retry() is None and self._reader.holds_terminate():
+                self._ending.start_grace(now)
             else:
-                watchdog.abandon(self, now)
+                self._ending.abandon(now)
+            self._review(now)
 
     def server_closed(self, now: float) -> None:
-        if self.end is None:
+        if self._ending.end() is None:
             why = "the connection to the server was lost while it was running"
-            watchdog.server_lost(self, now, wording.unknown_outcome(why) if self.runs else b"")
+            self._ending.lose_server(
+                b"" if self._queue.is_empty() else wording.unknown_outcome(why), now
+            )
+            self._review(now)
 
-    def cancel_leaves(self) -> bool:
+    def cancel_leaves(self, now: float) -> bool:
         """Call with the cancel's socket open. Send the request only if this returns True."""
-        return self.end is None and watchdog.cancel_leaves(self)
+        return self._ending.end() is None and self._watchdog.cancel_leaves(now)
 
     def cancel_ended(self, now: float) -> None:
         """The server has closed the cancel's socket, or nothing was sent on it."""
-        if self.end is None:
-            watchdog.cancel_ended(self, now)
+        self._watchdog.cancel_ended(now)
+        self.tick(now)
 
     def client_cancelled(self, now: float) -> None:
-        watchdog.client_cancelled(self)
-        self.wake(now)
+        """The client's own CancelRequest is passing through this process."""
+        first = self._queue.first()
+        if first is not None and first.subject.alone_for is None:
+            self._watchdog.note_client_cancel()
+        elif self._waiting.job() is not None:
+            self._waiting.refuse(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
+            self.tick(now)
 
     def drain(self, now: float) -> None:
         """The proxy is exiting. The session ends as soon as it is between transactions."""
-        self.proxy_stops = True
+        self._idle.drain()
         self.tick(now)
 
     def shut_down(self, now: float) -> None:
         """The proxy is exiting, and cannot wait."""
-        if self.end is None and not self.client_gone:
-            watchdog.shut_down(self, now)
+        if self._ending.takes_requests():
+            self._ending.shut_down(now)
+            self._review(now)
 
     def give_up(self, now: float) -> None:
-        """The caller can hold no more for a client whose budget has run out."""
-        if self.end is None:
-            watchdog.give_up(self, now)
+        """A cancel was never answered, or the caller can hold no more for a slow client."""
+        if self._ending.end() is None:
+            self._ending.give_up(now)
+            self._review(now)
 
-    def probe_client(self) -> None:
+    def crash(self, now: float) -> None:
+        """A call has raised an exception."""
+        self._ending.crash()
+        self._admission.release(now)
+
+    def probe_client(self, now: float) -> None:
         """A close hides behind input that we are not reading, but a write to it draws a reset."""
-        name = b"standard_conforming_strings"
-        if self.end is None and not self.reply_left and name in self.parameters:
-            status = messages.ParameterStatus.build(name=name, value=self.parameters[name])
-            self.to_client.append(status)
+        if self._ending.end() is None and not self._stream.is_mid_row():
+            self._stream.write(self._parameters.unchanged_report())
+
+    def on_slot_decided(self, notify: Callable[[], None] | None) -> None:
+        """`notify` has to call `tick`."""
+        self._admission.on_decided(notify)
+
+    # What the caller has to do.
+
+    def take_for_server(self) -> list[bytes] | None:
+        return self._queue.take_output() if self._queue.has_output() else None
+
+    def take_for_client(self) -> list[bytes] | None:
+        return self._stream.take_output() if self._stream.has_output() else None
+
+    def wake_at(self) -> float:
+        if not self._ending.takes_requests():
+            return min(self._watchdog.wake_at(), self._ending.wake_at())
+        if self._reader.is_lexing() and self._waiting.retry() is None:
+            return 0.0
+        at = min(self._watchdog.wake_at(), self._ending.wake_at())
+        at = min(at, self._waiting.until())
+        return min(at, min(self._transaction_due(), self._session_due()))
+
+    def needs_attention(self) -> bool:
+        return (
+            not self._ending.takes_requests()
+            or self._watchdog.is_urgent()
+            or self.is_holding()
+            or self._reporter.has_entries()
+            or bool(self._context.gates.decided)
+        )
+
+    def end(self) -> End | None:
+        return self._ending.end()
+
+    def wants_cancel(self) -> bool:
+        return self._ending.end() is None and self._watchdog.wants_cancel()
+
+    def is_holding(self) -> bool:
+        """Whether more input from the client would only pile up."""
+        return self._waiting.reason() is not None or self._reader.is_lexing()
+
+    def backlog(self) -> int:
+        return self._reader.backlog()
+
+    def must_read_server(self) -> bool:
+        """Even if the client is slow: a backend that is blocked writing notices no cancel."""
+        return self._watchdog.is_urgent() or self._ending.client() is Client.GONE
+
+    def take_log(self) -> list[Event | Stopped]:
+        return self._reporter.take_entries()
+
+    # What the caller may ask.
+
+    def key(self) -> bytes:
+        return self._backend.key
+
+    def backend_pid(self) -> int:
+        return self._backend.pid
+
+    def tenant(self) -> str:
+        return self._budgets.tenant().name
+
+    def client(self) -> Client:
+        return self._ending.client()
+
+    def hold_reason(self) -> Reason | None:
+        return self._waiting.reason()
+
+    def is_active(self) -> bool:
+        """Whether the server has something to answer."""
+        return not self._queue.is_empty()
+
+    def is_in_transaction(self) -> bool:
+        return self._state.status() != IDLE
+
+    def may_be_committing(self) -> bool:
+        return self._sender.may_be_committing()
+
+    def has_only_unsent_work(self) -> bool:
+        """Then a client's cancel ends here. In Postgres it could only hit a later statement."""
+        waiting = self._waiting
+        return waiting.retry() is not None or (waiting.job() is not None and self._queue.is_empty())
+
+    def running(self) -> RunningStatement | None:
+        first = self._queue.first()
+        if first is None or self._ending.end() is not None:
+            return None
+        job, started = first.subject.job, self._watchdog.started()
+        if job.series is None:
+            return None
+        return RunningStatement(
+            tenant=job.series.tenant,
+            route=job.route,
+            started=started,
+            due=due_time(job, started),
+            enforced=not job.observe_only,
+            text=job.text,
+            dialect=self._parameters.dialect(),
+        )
 
     def _go_on(self, now: float) -> None:
-        if self.end is not None:
-            return
-        if self.client_gone:
-            watchdog.chase(self, now)
-        # What we answer ourselves must not land inside a row.
-        elif not self.reply_left:
-            frontend.pump(self, now)
-            watchdog.bound_own_request(self)
+        """Something has happened that a held request, or an orphan, may have been waiting for."""
+        if self._ending.takes_requests():
+            if self.is_holding():
+                self._dispatcher.advance(now)
+            self._dispatcher.adopt_reload()
+        elif self._ending.end() is None:
+            self._ending.stop_orphan(now)
+        self._review(now)
+
+    def _review(self, now: float) -> None:
+        ending, admission = self._ending, self._admission
+        # Work ahead of a Terminate runs if a slot is free, but does not queue for one.
+        if ending.takes_requests() and ending.client() is Client.LEAVING and admission.is_queued():
+            ending.abandon(now)
+        if ending.end() is None:
+            admission.review(not self._queue.is_empty(), now)
+        else:
+            admission.release(now)
+
+    def _transaction_due(self) -> float:
+        return inf if self._watchdog.is_cancel_in_flight() else self._idle.transaction_due()
+
+    def _session_due(self) -> float:
+        return self._idle.session_due(False) if self._reader.is_between_messages() else inf

@@ -1,184 +1,173 @@
-"""The proxy's own clock: cancels for overdue work and for clients that left, and giving up.
+"""The proxy's own timer for what the server is working on, and the cancels that stop it.
 
 A cancel names a backend, not a statement, and is lost if the backend has not yet begun. So it is
 repeated, and nothing more is sent to the server until the cancel's own socket has closed.
 """
 
+from enum import Enum, auto
 from math import inf
 from typing import Final
 
-from pgdeadline.policy.rule import Mode
-from pgdeadline.session import outcomes, requests, rolled_back, wording
-from pgdeadline.session.run import Copy, Purpose, Run
-from pgdeadline.session.state import End, Passing, State
-from pgdeadline.session.tally import CLIENT_CANCEL, DISCONNECT, ERROR, OK, TIMEOUT
+from pgdeadline.protocol.reply_queue import Copy
+from pgdeadline.session.context import Backend, Context
+from pgdeadline.session.execution import Execution, Queue
+from pgdeadline.session.job import Job
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = (0.02, 0.04, 0.08, 0.16, 0.25)
-_FOREVER: Final = 86_400.0  # what is only observed runs to its end, as it would without us
-_POOLER_CANCELS: Final = 3
+# The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
+_TIMER_SLACK: Final = 0.0035
+# A cancel that is being worked on gets this many times give_up_after. Pgpool takes 1 s a node.
+_CANCEL_PATIENCE: Final = 4
 _COPY_FAIL: Final = messages.CopyFail.build(reason=b"stopped by pgdeadline")
-_MUST_BE_QUICK: Final = (Purpose.SETTLE, Purpose.ROLL_BACK)
 
 
-def tick(s: State, now: float) -> None:
-    if s.give_up_at <= now:
-        give_up(s, now)
-        return
-    if s.goodbye_at <= now and not s.client_gone:
-        abandon(s, now)
-    if s.end is not None:
-        return
-    if s.runs:
-        run = s.runs[0]
-        if run.due <= now and not s.draining:
-            # A backend that is blocked writing to a slow client notices neither timer nor cancel.
-            s.draining = s.attention = True
-        if run.cancel_at <= now:
-            _stop(s, run, now)
-        s.wake(run.cancel_at if run.due <= now else run.due)
-    elif not s.cancel_in_flight:
-        if s.idle_at <= now:
-            rolled_back.observe(s)
-        if s.idle_at <= now:
-            rolled_back.expire(s, now)
-        s.wake(s.idle_at)
-    bound_own_request(s)
-    s.wake(s.give_up_at)
-    if not s.client_gone:
-        s.wake(s.goodbye_at)
+class Phase(Enum):
+    """Of the oldest unanswered execution."""
+
+    RUNNING = auto()
+    FINISHING = auto()  # only quick SQL of ours is left of it
+    OVERDUE = auto()  # the server's own timer is about to stop it
+    STOPPING = auto()  # our timer has fired, or its client has left
 
 
-def bound_own_request(s: State) -> None:
-    """Our rollback takes no time on a server that is alive."""
-    if s.runs and s.runs[-1].purpose in _MUST_BE_QUICK:
-        s.give_up_at = min(s.give_up_at, s.runs[-1].sent + s.context.give_up_after)
-        s.wake(s.give_up_at)
+class Cancel(Enum):
+    NONE = auto()
+    WANTED = auto()
+    IN_FLIGHT = auto()
 
 
-def _stop(s: State, run: Run, now: float) -> None:
-    run.cancel_at = inf
-    s.give_up_at = min(s.give_up_at, now + s.context.give_up_after)
-    s.wake(s.give_up_at)
-    if run.outcome != OK:
-        return  # it has failed, and only its ReadyForQuery is to come
-    run.stopping = True
-    if run.copy is Copy.IN:
-        end_copy(s, run)
-    if s.key and not s.cancel_in_flight:
-        s.cancel_wanted = s.attention = True
+class Watchdog:
+    def __init__(self, context: Context, backend: Backend, queue: Queue) -> None:
+        self._context = context
+        self._backend = backend
+        self._queue = queue
+        # These begin anew with each execution.
+        self._execution: Execution | None = None
+        self._phase = Phase.RUNNING
+        self._started = 0.0
+        self._due = self._cancel_at = inf
+        self._cancels = 0
+        self._client_cancelled = False
+        # These can outlast one.
+        self._cancel = Cancel.NONE
+        self._cancelled_job: Job | None = None  # the last of this batch
+        self._give_up_at = inf
+        self._cancel_patience_ends = inf
 
+    def started(self) -> float:
+        return self._started
 
-def end_copy(s: State, run: Run) -> None:
-    """A backend that waits for CopyData takes no notice of a cancel."""
-    run.copy = Copy.DONE
-    s.to_server.append(_COPY_FAIL)
+    def due(self) -> float:
+        return self._due
 
+    def is_stopping(self) -> bool:
+        return self._phase is Phase.STOPPING
 
-def cancel_leaves(s: State) -> bool:
-    """Whether a cancel whose socket is ready is still wanted. If so it counts as sent."""
-    if not (s.cancel_wanted and s.runs):
-        return False
-    s.cancel_wanted, s.cancel_in_flight = False, True
-    s.stopped = s.runs[0]
-    s.stopped.cancels += 1
-    return True
+    def is_urgent(self) -> bool:
+        """Whether a slow client must not hold the server up, as it would not notice a cancel."""
+        return self._phase is not Phase.RUNNING
 
+    def cancels_landed(self) -> int:
+        """How many it has outlived. 0 while another is on its way."""
+        return 0 if self._cancel is Cancel.IN_FLIGHT else self._cancels
 
-def cancel_ended(s: State, now: float) -> None:
-    """The server has closed the cancel's socket, or it could not be opened."""
-    s.cancel_wanted = s.cancel_in_flight = False
-    run = s.runs[0] if s.runs else None
-    if run is not None and run.stopping:
-        if s.client_gone and s.pooled and run.cancels >= _POOLER_CANCELS:
-            s.close(End.RESET)  # it is in the pooler's queue, where only this can reach it
-        run.cancel_at = now + _REPEAT_AFTER[min(max(run.cancels, 1), len(_REPEAT_AFTER)) - 1]
-    elif not s.client_gone:
-        s.give_up_at = inf
-    s.wake(now)
+    def wants_cancel(self) -> bool:
+        return self._cancel is Cancel.WANTED
 
+    def is_cancel_in_flight(self) -> bool:
+        return self._cancel is Cancel.IN_FLIGHT
 
-def client_cancelled(s: State) -> None:
-    """The client's own CancelRequest is passing through this process."""
-    run = s.runs[0] if s.runs else None
-    if run is not None and run.purpose is Purpose.CLIENT:
-        run.client_cancelled = True
-    elif s.retry is not None or (
-        s.held and (run is None or run.purpose is not Purpose.SETTLE) and _holds_statement(s)
-    ):
-        s.refusal = (wording.USER_CANCEL, CLIENT_CANCEL)
+    def cancelled_job(self) -> Job | None:
+        return self._cancelled_job
 
+    def has_client_cancelled(self) -> bool:
+        return self._client_cancelled
 
-def _holds_statement(s: State) -> bool:
-    return s.inbox.size > 0 and s.inbox.gather()[s.inbox.position] in b"QFPBE"
+    def gives_up_at(self, patient: bool) -> float:
+        if patient and self._cancel is Cancel.IN_FLIGHT:
+            return max(self._give_up_at, self._cancel_patience_ends)
+        return self._give_up_at
 
+    def wake_at(self) -> float:
+        return self._due if self._phase is Phase.RUNNING else self._cancel_at
 
-def goodbye(s: State, now: float) -> None:
-    """A Terminate. Postgres would finish what came before it, so that gets a moment."""
-    if not s.runs:
-        s.to_server.append(messages.TERMINATE)
-        s.close(End.CLOSE)
-    elif s.runs[-1].copy in (Copy.IN, Copy.BOTH):
-        abandon(s, now)
-    else:
-        start_grace(s, now)
-        requests.wait(s)
+    def watch(self, execution: Execution | None, started: float) -> None:
+        """The server has answered all that came before this one."""
+        self._execution, self._phase, self._started = execution, Phase.RUNNING, started
+        self._due = self._cancel_at = inf
+        self._cancels, self._client_cancelled = 0, False
+        if self._cancel is not Cancel.IN_FLIGHT:
+            self._cancel, self._give_up_at = Cancel.NONE, inf
+        budget = None if execution is None else execution.job.budget
+        if execution is None or budget is None:
+            return
+        due = self._due = self._cancel_at = min(started + budget.timeout, budget.transaction.due)
+        limit, statement = execution.limits()[0], execution.job.statement
+        # The server's timer starts again at each command, and does not free a stalled COPY.
+        timed = limit != 0 and len(statement.commands) == 1 and not statement.copy_in
+        if timed and max(started, execution.sent_at) + limit / 1000 <= due + _TIMER_SLACK:
+            self._cancel_at = due + self._context.cancel_grace
 
+    def expect_quick_answer(self, now: float) -> None:
+        """What is left takes no time on a server that is alive, and is not to be cancelled."""
+        if self._phase is not Phase.STOPPING:
+            self._phase = Phase.FINISHING
+        self._cancel_at = inf
+        self._withdraw_cancel()
+        self._give_up_at = min(self._give_up_at, now + self._context.give_up_after)
 
-def start_grace(s: State, now: float) -> None:
-    grace = _FOREVER if s.runs and s.runs[0].passive else s.context.goodbye_grace
-    s.goodbye_at = min(s.goodbye_at, now + grace)
-    s.wake(s.goodbye_at)
+    def tick(self, now: float) -> None:
+        if self._cancel_at <= now:
+            self.stop(now)
+        elif self._due <= now and self._phase is Phase.RUNNING:
+            self._phase = Phase.OVERDUE
 
+    def stop(self, now: float) -> None:
+        execution = self._execution
+        self._cancel_at = inf
+        self._give_up_at = min(self._give_up_at, now + self._context.give_up_after)
+        if execution is None or execution.has_failed():
+            self._phase = Phase.FINISHING  # only its ReadyForQuery is to come
+            return
+        self._phase = Phase.STOPPING
+        self.note_copy()
+        if self._backend.key and self._cancel is Cancel.NONE:
+            self._cancel = Cancel.WANTED
 
-def shut_down(s: State, now: float) -> None:
-    if s.runs:
-        last_words = wording.unknown_outcome("the proxy was shut down while it was running")
-    else:
-        last_words = wording.SHUT_DOWN
-    if not s.reply_left:
-        s.to_client.append(last_words)
-    abandon(s, now)
+    def note_copy(self) -> None:
+        """A backend that waits for CopyData takes no notice of a cancel."""
+        if self._phase is Phase.STOPPING and self._queue.copy() is Copy.IN:
+            self._queue.end_copy(_COPY_FAIL)
 
+    def note_failure(self) -> None:
+        self._withdraw_cancel()
 
-def abandon(s: State, now: float) -> None:
-    s.client_gone = s.draining = s.attention = True
-    if s.runs and s.runs[0].passive and s.rule.mode is Mode.OBSERVE and not s.runs[0].is_commit():
-        s.runs[0].watched_until = now
-    outcomes.count_unfinished(s, DISCONNECT, now)
-    chase(s, now)
+    def note_batch_end(self) -> None:
+        self._cancelled_job = None
 
+    def note_client_cancel(self) -> None:
+        self._client_cancelled = True
 
-def chase(s: State, now: float) -> None:
-    """Stops what a client that has left is running now."""
-    run = s.runs[0] if s.runs else None
-    alone = len(s.runs) == 1
-    if run is None or run.copy is Copy.BOTH or run.is_commit() or (alone and run.outcome != OK):
-        s.close(End.CLOSE)
-    elif run.passive or s.runs[-1].passive:
-        s.close(End.CLOSE)  # which is all that the server would have seen without us
-    elif not s.key or (s.passing_left and s.passing is Passing.FORWARD) or not (alone or s.pooled):
-        # One cancel ends one unit. Those buffered behind it would run and commit.
-        s.close(End.RESET_AND_CANCEL)
-    elif not run.stopping:
-        requests.flush(s)
-        _stop(s, run, now)
+    def cancel_leaves(self, now: float) -> bool:
+        """Whether a cancel whose socket is ready is still wanted. If so it counts as sent."""
+        if self._cancel is not Cancel.WANTED or self._execution is None:
+            return False
+        if not self._cancels:
+            self._cancel_patience_ends = now + _CANCEL_PATIENCE * self._context.give_up_after
+        self._cancel, self._cancelled_job = Cancel.IN_FLIGHT, self._execution.job
+        self._cancels += 1
+        return True
 
+    def cancel_ended(self, now: float) -> None:
+        """The server has closed the cancel's socket, or it could not be opened."""
+        self._cancel = Cancel.NONE
+        if self._phase is Phase.STOPPING:
+            pause = _REPEAT_AFTER[min(max(self._cancels, 1), len(_REPEAT_AFTER)) - 1]
+            self._cancel_at = now + pause
+        elif self._phase is not Phase.FINISHING:
+            self._give_up_at = inf
 
-def give_up(s: State, now: float) -> None:
-    s.context.tally.give_ups += 1
-    run = s.runs[0] if s.runs else None
-    if run is None:
-        why = "a cancel was never answered, and could still hit the next statement"
-        s.log("gave up on a cancel that the server never answered")
-    else:
-        why = "the server did not stop when its budget ran out, or did not answer"
-        s.log("gave up on a statement; its backend may still be running", route=run.route)
-    outcomes.count_unfinished(s, TIMEOUT, now, "08007")
-    cancel = run is not None and not run.is_commit()
-    s.close(End.RESET_AND_CANCEL if cancel else End.RESET, wording.unknown_outcome(why))
-
-
-def server_lost(s: State, now: float, last_words: bytes = b"") -> None:
-    outcomes.count_unfinished(s, ERROR, now)
-    s.close(End.CLOSE, last_words)
+    def _withdraw_cancel(self) -> None:
+        if self._cancel is Cancel.WANTED:
+            self._cancel = Cancel.NONE

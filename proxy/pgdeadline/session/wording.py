@@ -1,10 +1,12 @@
-"""What clients are told when a budget runs out."""
+"""What the proxy itself tells clients."""
 
 from typing import Final
 
-from pgdeadline.policy.budget import Budget
+from pgdeadline.policy.budget import Budget, Transaction
 from pgdeadline.policy.gate import Ticket, Verdict
-from pgdeadline.session.run import Run
+from pgdeadline.protocol.client_reader import MAX_TEXT
+from pgdeadline.protocol.prepared import MAX_NAMES
+from pgdeadline.session.job import Job
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
 
@@ -12,6 +14,25 @@ STATEMENT_TIMEOUT: Final = "canceling statement due to statement timeout"
 USER_CANCEL: Final = errors.error(errors.QUERY_CANCELED, "canceling statement due to user request")
 SHUT_DOWN: Final = errors.fatal(
     errors.ADMIN_SHUTDOWN, "terminating connection because pgdeadline is shutting down"
+)
+INTERNAL_ERROR: Final = errors.fatal(
+    errors.TRANSACTION_RESOLUTION_UNKNOWN, "internal error in pgdeadline"
+)
+TOO_LONG: Final = errors.error(
+    errors.PROGRAM_LIMIT_EXCEEDED,
+    f"pgdeadline takes statements of at most {MAX_TEXT >> 20} MB",
+    hint="Send the data as parameters or with COPY, which have no such limit.",
+)
+TOO_MANY_NAMES: Final = errors.error(
+    errors.PROGRAM_LIMIT_EXCEEDED,
+    f"pgdeadline tracks at most {MAX_NAMES} prepared statements and as many portals a connection",
+    hint="Close or DEALLOCATE those that are no longer needed.",
+)
+BEHIND_OVERDUE_WORK: Final = errors.error(
+    errors.QUERY_CANCELED,
+    STATEMENT_TIMEOUT,
+    "pgdeadline: the budget of an earlier statement of the same batch ran out. "
+    "The statement was not run.",
 )
 
 
@@ -25,38 +46,39 @@ def whose(tenant: str, route: str) -> str:
     return f'tenant "{tenant}", route "{route}"'
 
 
-def expired(run: Run, budget: Budget, left: float) -> bytes:
+def expired(job: Job, budget: Budget, left: float) -> bytes:
     """For a statement that is refused."""
-    source = budget.source(run.started)
+    source = budget.source(job.start_time)
     if left > 0:
         state = f"was {duration(left)}, below the floor of {duration(budget.rule.floor)}"
     else:
         state = f"was 0ms: it ran out {duration(-left)} before the start"
     hint = ""
-    tags = run.statement.tags
-    if not run.simple and run.parses is None and tags is not None and tags.deadline is not None:
+    tags = job.statement.tags
+    prepared_earlier = not job.request.simple and job.request.parses is None
+    if prepared_earlier and tags is not None and tags.deadline is not None:
         hint = (
             "A prepared statement keeps its deadline. Put timeout on the statement, "
             "and the deadline on BEGIN or on a statement that is not prepared."
         )
     detail = (
-        f"pgdeadline: the budget from {source} {state} ({whose(budget.rule.tenant, run.route)}). "
+        f"pgdeadline: the budget from {source} {state} ({whose(budget.rule.tenant, job.route)}). "
         "The statement was not run."
     )
     return errors.error(errors.QUERY_CANCELED, STATEMENT_TIMEOUT, detail, hint)
 
 
-def shed(run: Run, ticket: Ticket, now: float) -> bytes:
+def shed(job: Job, ticket: Ticket, now: float) -> bytes:
     """For a statement that gets no slot."""
     slots = ticket.slots
-    where = f"({whose(slots.tenant, run.route)}). The statement was not run."
-    if ticket.verdict is Verdict.HOPELESS and run.budget is not None:
+    where = f"({whose(slots.tenant, job.route)}). The statement was not run."
+    if ticket.verdict is Verdict.HOPELESS and job.budget is not None:
         detail = (
             f"pgdeadline: the {duration(max(0.0, ticket.due - now))} left of the budget from "
-            f"{run.budget.source(run.started)} is less than the route's recent runs took {where}"
+            f"{job.budget.source(job.start_time)} is less than the route's recent runs took {where}"
         )
         return errors.error(errors.QUERY_CANCELED, STATEMENT_TIMEOUT, detail)
-    if ticket.verdict is Verdict.WAITING:
+    if ticket.verdict is Verdict.WAITING or ticket.verdict is Verdict.ASKED:
         why = f"no slot came free within the queue_timeout of {duration(slots.queue_timeout)}"
     elif ticket.verdict is Verdict.CROWDED_OUT:
         why = "the queue is overloaded, and its slots go to work with more time left"
@@ -66,19 +88,42 @@ def shed(run: Run, ticket: Ticket, now: float) -> bytes:
     return errors.error(errors.INSUFFICIENT_RESOURCES, "the database is too busy", detail)
 
 
-def timed_out(fields: Fields, run: Run, budget: Budget) -> bytes:
+def timed_out(fields: Fields, job: Job, budget: Budget, started: float) -> bytes:
     """The server's error, whether its own timer, our cancel or our CopyFail caused it."""
     fields[errors.MESSAGE] = STATEMENT_TIMEOUT.encode()
-    spent = f"the budget of {duration(budget.whole(run.started))} from {budget.source(run.started)}"
-    return _with_detail(fields, run, budget, spent)
+    spent = f"the budget of {duration(budget.whole(started))} from {budget.source(started)}"
+    return _with_detail(fields, job, budget, spent)
 
 
-def lock_timed_out(fields: Fields, run: Run, budget: Budget) -> bytes:
+def lock_timed_out(fields: Fields, job: Job, budget: Budget, started: float, limit: int) -> bytes:
     source = budget.lock_source
     if budget.lock == float("inf"):
-        source = f"{budget.rule.lock_share:.0%} of {budget.source(run.started)}"
-    spent = f"the lock budget of {duration(run.limits[1] / 1000)} from {source}"
-    return _with_detail(fields, run, budget, spent)
+        source = f"{budget.rule.lock_share:.0%} of {budget.source(started)}"
+    spent = f"the lock budget of {duration(limit / 1000)} from {source}"
+    return _with_detail(fields, job, budget, spent)
+
+
+def lock_retry(limit: int, attempt: int, attempts: int, pause: float) -> bytes:
+    return errors.notice(
+        f"pgdeadline: no lock within {duration(limit / 1000)}; "
+        f"attempt {attempt} of {attempts} in {duration(pause)}"
+    )
+
+
+def rolled_back(transaction: Transaction, tenant: str, route: str, now: float) -> str:
+    """The DETAIL for a transaction that sat idle for too long."""
+    if transaction.due <= now:
+        budget = duration(max(0.0, transaction.due - transaction.began))
+        cause = f"its budget of {budget} from {transaction.due_source} ran out"
+    else:
+        budget = duration(transaction.idle_limit)
+        cause = f"it sat idle for the {budget} of the policy's idle_in_transaction"
+    return f"pgdeadline: the transaction was rolled back because {cause} ({whose(tenant, route)})."
+
+
+def closed_between_transactions(why: str, tenant: str) -> bytes:
+    detail = f'pgdeadline: no transaction was open (tenant "{tenant}").'
+    return errors.fatal(errors.ADMIN_SHUTDOWN, f"terminating connection because {why}", detail)
 
 
 def unknown_outcome(why: str) -> bytes:
@@ -90,9 +135,9 @@ def unknown_outcome(why: str) -> bytes:
     )
 
 
-def _with_detail(fields: Fields, run: Run, budget: Budget, spent: str) -> bytes:
-    detail = f"pgdeadline: {spent} ran out ({whose(budget.rule.tenant, run.route)})."
-    if run.statement.commits_midway:
+def _with_detail(fields: Fields, job: Job, budget: Budget, spent: str) -> bytes:
+    detail = f"pgdeadline: {spent} ran out ({whose(budget.rule.tenant, job.route)})."
+    if job.statement.commits_midway:
         detail += " Whatever the statement had already committed stays."
     theirs = fields.get(errors.DETAIL)
     fields[errors.DETAIL] = errors.as_ascii(detail) + (b"\n" + theirs if theirs else b"")

@@ -38,9 +38,7 @@ _CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, None)
 _UNSAFE_CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, SetLocal.NEVER)
 _REPLICATION: Final = _Rule(Kind.REPLICATION, SetLocal.NEVER, SetLocal.NEVER)
 _QUERY_IN_BLOCK: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
-# pg_cursors and pg_prepared_statements keep the whole text, and would show a prefix.
-_DECLARE: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
-_PREPARE: Final = _Rule(Kind.UTILITY, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
+_DECLARE: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.ANYWHERE)
 
 _BY_FIRST_WORD: Final = {
     word: rule
@@ -48,7 +46,7 @@ _BY_FIRST_WORD: Final = {
         (_QUERY, b" ".join(QUERY_WORDS) + b" explain copy execute fetch move"),
         (_ROUTINE, b"call do"),
         (_DECLARE, b"declare"),
-        (_PREPARE, b"prepare"),
+        (_DDL, b"prepare"),
         (_DDL, b"create alter drop truncate grant revoke comment refresh security import reassign"),
         (_BLOCK_AWARE, b"lock analyze analyse reindex cluster"),
         (_HARMLESS, b"begin start show listen notify"),

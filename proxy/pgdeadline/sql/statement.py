@@ -79,3 +79,10 @@ class Statement:
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()
     deallocates: tuple[bytes, ...] = ()  # b"" stands for DEALLOCATE ALL and DISCARD ALL
+
+    def first_command(self) -> Command | None:
+        return self.commands[0] if self.commands else None
+
+    def controls_transaction(self) -> bool:
+        """Whether it begins or ends a transaction block, or may recover one that has failed."""
+        return self.in_block_after is not None or self.first_command() is Command.ROLLBACK_TO

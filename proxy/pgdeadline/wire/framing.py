@@ -128,5 +128,9 @@ class Inbox:
         return rest
 
 
+def without_first_message(data: bytes) -> bytes:
+    return data[1 + length_at(data, 1) :]
+
+
 def frame(kind: bytes, body: bytes) -> bytes:
     return kind + write_length(len(body) + 4) + body

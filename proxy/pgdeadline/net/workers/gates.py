@@ -13,7 +13,6 @@ class ParentsGates:
 
     def __init__(self, channel: Channel) -> None:
         self.decided: list[Ticket] = []
-        self.unanswered: set[Ticket] = set()
         self._channel = channel
         self._counter = itertools.count()
         self._numbers: dict[Ticket, int] = {}
@@ -22,12 +21,10 @@ class ParentsGates:
     def enter(self, ticket: Ticket, now: float) -> None:
         number = self._numbers[ticket] = next(self._counter)
         self._tickets[number] = ticket
-        self.unanswered.add(ticket)
         self._channel.send(m.Enter(number, ticket.slots, ticket.route, ticket.since, ticket.due))
 
     def leave(self, ticket: Ticket, now: float) -> None:
         ticket.verdict = Verdict.LEFT
-        self.unanswered.discard(ticket)
         if (number := self._numbers.pop(ticket, None)) is not None:
             del self._tickets[number]
             self._channel.send(m.Leave(number, ticket.ran))
@@ -36,7 +33,6 @@ class ParentsGates:
         # If it has crossed a Leave, that frees the slot.
         if ticket := self._tickets.get(message.number):
             ticket.verdict, ticket.admitted_at = message.verdict, message.admitted_at
-            self.unanswered.discard(ticket)
             self.decided.append(ticket)
 
 

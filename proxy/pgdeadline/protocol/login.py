@@ -1,18 +1,13 @@
 """From the first packet to the first ReadyForQuery. Credentials pass through untouched."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Final
 
+from pgdeadline.protocol.parameters import keep_parameter, read_parameter
 from pgdeadline.wire import errors, framing, messages, quick
 from pgdeadline.wire.framing import Inbox, ProtocolError
 
 MAX_LOGIN_MESSAGE: Final = 65_540  # Postgres's own limit on a password or token
-MAX_PARAMETERS: Final = 100  # Postgres reports about 15
-
-# The proxy goes by these, so there is always room for them.
-_NEEDED: Final = {b"client_encoding", b"standard_conforming_strings", b"application_name"}
-_MAX_SHARED: Final = 128  # a longer ParameterStatus is not worth keeping for other sessions
 
 _FALSE: Final = (b"f", b"fa", b"fal", b"fals", b"false", b"n", b"no", b"of", b"off", b"0")
 
@@ -117,7 +112,7 @@ class Login:
         if kind == framing.AUTHENTICATION:
             message = self._authentication(message)
         elif kind == framing.PARAMETER_STATUS:
-            note_parameter(self.parameters, message)
+            keep_parameter(self.parameters, *read_parameter(message))
         elif kind == framing.BACKEND_KEY:
             self.key = quick.backend_key(message)
         elif kind == framing.READY:
@@ -157,23 +152,6 @@ class Login:
             code == messages.AUTHENTICATION_SASL and not self._same_certificate
         )
         return message
-
-
-def note_parameter(parameters: dict[bytes, bytes], message: bytes) -> None:
-    """Keeps a ParameterStatus, unless its name is one too many. Raises ProtocolError."""
-    short = len(message) <= _MAX_SHARED
-    name, value = _shared_status(message) if short else _read_status(message)
-    if name in parameters or name in _NEEDED or len(_NEEDED.union(parameters)) < MAX_PARAMETERS:
-        parameters[name] = value
-
-
-def _read_status(message: bytes) -> tuple[bytes, bytes]:
-    status = messages.ParameterStatus.parse(message)
-    return status.name, status.value
-
-
-# Sessions are told much the same, so they can share the objects and the work.
-_shared_status: Final = lru_cache(maxsize=256)(_read_status)
 
 
 def _chooses_binding(answer: bytes) -> bool:

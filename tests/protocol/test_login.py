@@ -2,7 +2,8 @@
 
 import pytest
 
-from pgdeadline.session.login import MAX_LOGIN_MESSAGE, MAX_PARAMETERS, Login, Startup
+from pgdeadline.protocol.login import MAX_LOGIN_MESSAGE, Login, Startup
+from pgdeadline.protocol.parameters import MAX_PARAMETERS
 from pgdeadline.wire.framing import Inbox, ProtocolError
 from pgdeadline.wire.startup import MAX_STARTUP, take_first_packet
 from tests.support import wire

@@ -12,7 +12,7 @@ from scramp import ScramClient, ScramException
 from scramp.core import CBindData
 from scramp.utils import saslprep
 
-from pgdeadline.session.login import Login, Startup
+from pgdeadline.protocol.login import Login, Startup
 from pgdeadline.wire import framing, messages
 from pgdeadline.wire.framing import ProtocolError
 from pgdeadline.wire.quick import NAME_BYTES

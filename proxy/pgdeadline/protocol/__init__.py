@@ -1,0 +1,1 @@
+"""What any Postgres proxy needs: a login, the client's requests, and the server's replies."""

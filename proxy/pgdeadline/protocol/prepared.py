@@ -1,0 +1,188 @@
+"""The client's prepared statements and portals, so that an Execute is known by its statement."""
+
+from dataclasses import replace
+from typing import Final
+
+from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
+
+MAX_NAMES: Final = 50_000  # statements, and again portals, for one connection
+TEXT_KEPT: Final = 1024
+
+
+class Prepared:
+    """A statement, and the start of its text for the log."""
+
+    __slots__ = ("statement", "text")
+
+    def __init__(self, statement: Statement, text: bytes) -> None:
+        self.statement = statement
+        self.text = text[:TEXT_KEPT]
+
+
+# A name that we did not see made: by PREPARE or DECLARE in a function, so a data statement.
+UNSEEN: Final = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, takes_snapshot=False), b"")
+
+
+class NameChange:
+    """A change that the server has yet to make. Only PreparedNames looks inside."""
+
+    def __init__(self, name: bytes, before: Prepared | None) -> None:
+        self.name = name
+        self.before = before
+        self.later: NameChange | None = None  # the next change of the same name
+        self.settled = False
+
+
+class PreparedNames:
+    """A name changes when its request is sent, and changes back if that fails or is skipped."""
+
+    def __init__(self) -> None:
+        self._statements: dict[bytes, Prepared] = {}
+        self._portals: dict[bytes, Prepared] = {}
+        self._unsettled: dict[bytes, NameChange] = {}  # the last of each name
+        self._unnamed_may_differ = False
+
+    def find(self, request: Request) -> Prepared | None:
+        """What an extended request is about. None for any other, and for a Close."""
+        if request.parses is not None:
+            return Prepared(request.statement, request.text)
+        if request.uses_statement is not None:
+            return self._statements.get(request.uses_statement, UNSEEN)
+        if request.uses_portal is not None:
+            return self._portals.get(request.uses_portal, UNSEEN)
+        return None
+
+    def is_unsettled(self, request: Request) -> bool:
+        """Whether the name that it uses means another statement should an earlier request fail."""
+        if request.uses_portal is not None:
+            return bool(self._unsettled)
+        return request.uses_statement is not None and request.uses_statement in self._unsettled
+
+    def has_room(self, request: Request, statement: Statement) -> bool:
+        if len(self._statements) >= MAX_NAMES and (
+            request.parses or (request.executes and statement.prepares)
+        ):
+            return False
+        return len(self._portals) < MAX_NAMES or not request.binds
+
+    def note_request(self, request: Request, prepared: Prepared | None) -> NameChange | None:
+        if request.binds is not None and prepared is not None:
+            self._portals[request.binds] = prepared
+        elif request.closes_portal is not None:
+            self._portals.pop(request.closes_portal, None)
+        if request.parses is not None:
+            return self._change(request.parses, prepared)
+        if request.closes_statement is not None:
+            return self._change(request.closes_statement, None)
+        if request.type is RequestType.QUERY and b"" in self._statements:
+            return self._change(b"", None)
+        return None
+
+    def confirm(self, change: NameChange) -> None:
+        if not change.settled:
+            change.settled = True
+            if change.later is None:
+                del self._unsettled[change.name]
+
+    def undo(self, change: NameChange, failed: bool) -> None:
+        """Oldest first. A request that `failed`, and was not just skipped, destroys the unnamed."""
+        if change.settled:
+            return
+        self.confirm(change)
+        before = None if failed and not change.name else change.before
+        if change.later is not None:
+            change.later.before = before
+        else:
+            self._set(change.name, before)
+
+    def forget_unnamed(self) -> None:
+        """The client has had an answer to a Query or an unnamed Parse that the server never got."""
+        self.confirm(self.note_refused_unnamed())
+
+    def note_refused_unnamed(self) -> NameChange:
+        """The same, where an earlier error may yet skip that request."""
+        self._unnamed_may_differ = True
+        return self._change(b"", None)
+
+    def forget_portals(self) -> None:
+        if self._portals:
+            self._portals.clear()
+
+    def borrow_unnamed(self, ahead_of: Request | None) -> bool:
+        """Whether SQL of ours may be the unnamed statement. Else the client's Bind could run it."""
+        if ahead_of is None or ahead_of.parses != b"":
+            used = ahead_of is not None and ahead_of.uses_statement == b""
+            if used or b"" in self._statements:
+                return False
+        self._unnamed_may_differ = True
+        return True
+
+    def is_unnamed_portal_free(self, ahead_of: Request | None) -> bool:
+        if ahead_of is not None and (ahead_of.binds == b"" or ahead_of.uses_portal == b""):
+            return ahead_of.binds == b""
+        return b"" not in self._portals
+
+    def must_close_unnamed(self, request: Request) -> bool:
+        """Whether it asks for an unnamed statement that it has not got, and the server may have."""
+        return (
+            self._unnamed_may_differ
+            and request.uses_statement == b""
+            and b"" not in self._statements
+        )
+
+    def note_sql(self, statement: Statement, text: bytes, succeeded: bool) -> None:
+        """Follows a statement's PREPARE and DEALLOCATE commands, which no rollback undoes."""
+        names = self._statements
+        several, tags = len(statement.commands) > 1, statement.tags
+        if several and tags is not None:
+            tags = replace(tags, deadline=None)  # it may be meant for another of the commands
+        prepared = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, tags), text)
+        if succeeded:
+            for name in statement.deallocates:
+                for gone in [name] if name else [named for named in names if named]:
+                    names.pop(gone, None)
+        for name in statement.prepares:
+            # We cannot tell how far a Query got. A name too many does no harm.
+            if succeeded or (several and name not in names):
+                names[name] = prepared
+
+    def with_prepared_tags(self, statement: Statement) -> Statement:
+        """An EXECUTE, with the tags of what it runs beneath its own."""
+        for name in statement.executes:
+            inner = self._statements.get(name, UNSEEN).statement
+            if inner.set_local is not SetLocal.ANYWHERE:
+                statement = replace(statement, set_local=SetLocal.NEVER)
+            if inner.tags is not None:
+                statement = replace(statement, tags=_merged(inner.tags, statement.tags or Tags()))
+        return statement
+
+    def _change(self, name: bytes, prepared: Prepared | None) -> NameChange:
+        change = NameChange(name, self._statements.get(name))
+        earlier = self._unsettled.get(name)
+        if earlier is not None:
+            earlier.later = change
+        self._unsettled[name] = change
+        self._set(name, prepared)
+        return change
+
+    def _set(self, name: bytes, prepared: Prepared | None) -> None:
+        if prepared is None:
+            self._statements.pop(name, None)
+        else:
+            self._statements[name] = prepared
+
+
+def _merged(inner: Tags, outer: Tags) -> Tags:
+    return replace(
+        outer,
+        deadline=_smaller(inner.deadline, outer.deadline),
+        timeout=_smaller(inner.timeout, outer.timeout),
+        lock_timeout=_smaller(inner.lock_timeout, outer.lock_timeout),
+        route=outer.route or inner.route,
+        tenant=outer.tenant or inner.tenant,
+    )
+
+
+def _smaller(one: float | None, other: float | None) -> float | None:
+    return other if one is None else one if other is None else min(one, other)

@@ -1,0 +1,241 @@
+"""Takes the client's requests in order, and has each decided on and carried out."""
+
+from pgdeadline.protocol.client_reader import ClientReader, describe_fault
+from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.protocol.reply_queue import Copy
+from pgdeadline.protocol.reply_stream import ReplyStream
+from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.protocol.server_state import Batch, ServerState
+from pgdeadline.session.aborted import AbortedTransaction
+from pgdeadline.session.admission import Admission
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.ending import Ending
+from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
+from pgdeadline.session.idle import IdleTimers
+from pgdeadline.session.job import Job
+from pgdeadline.session.rollback import IdleRollback, starts_with_rollback
+from pgdeadline.session.scheduler import Scheduler
+from pgdeadline.session.sender import Sender
+from pgdeadline.session.waiting import Hold, Reason, Waiting
+from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.wire import errors, messages
+
+
+class Dispatcher:
+    """Each method that returns a bool says whether the request is dealt with, or else held."""
+
+    def __init__(
+        self,
+        reader: ClientReader,
+        queue: Queue,
+        stream: ReplyStream,
+        state: ServerState,
+        parameters: Parameters,
+        budgets: Budgets,
+        admission: Admission,
+        watchdog: Watchdog,
+        aborted: AbortedTransaction,
+        idle: IdleTimers,
+        waiting: Waiting,
+        scheduler: Scheduler,
+        sender: Sender,
+        rollback: IdleRollback,
+        ending: Ending,
+    ) -> None:
+        self._reader = reader
+        self._queue = queue
+        self._stream = stream
+        self._state = state
+        self._parameters = parameters
+        self._budgets = budgets
+        self._admission = admission
+        self._watchdog = watchdog
+        self._aborted = aborted
+        self._idle = idle
+        self._waiting = waiting
+        self._scheduler = scheduler
+        self._sender = sender
+        self._rollback = rollback
+        self._ending = ending
+        self._warned_of_tag = False
+
+    def advance(self, now: float) -> None:
+        """Deals with as much of the client's input as can be dealt with."""
+        reader, waiting = self._reader, self._waiting
+        while self._ending.takes_requests():
+            retry = waiting.retry()
+            if retry is not None:
+                if not self._schedule(retry.request, retry.data, now):
+                    return
+            else:
+                request = reader.peek(self._parameters.dialect(), self._aborted.is_open())
+                if request is None:
+                    break
+                if not self._dispatch(request, reader.data(), now):
+                    return
+                reader.take()
+            waiting.clear()
+        # A timer can be trusted only if the end of its statement will show.
+        last = self._queue.last()
+        if last is not None and self._queue.is_unflushed():
+            job = last.subject.job
+            if job.budget is not None or not (
+                self._budgets.transaction() is None or self._budgets.only_observes()
+            ):
+                self._queue.flush()
+
+    def adopt_reload(self) -> None:
+        if self._budgets.is_reloaded() and self._idle.is_between_transactions():
+            self._budgets.adopt_policies()
+            self._idle.read_policy()
+
+    def _dispatch(self, request: Request, data: bytes, now: float) -> bool:
+        queue, type = self._queue, request.type
+        if type is RequestType.CONTINUATION:
+            if queue.is_mid_message():
+                queue.stream(data, request.streams)
+        elif type is RequestType.COPY_DATA or type is RequestType.COPY_END:
+            return self._copy(request, data, now)
+        elif type is RequestType.TERMINATE:
+            return self._terminate(now)
+        elif type is RequestType.MALFORMED:
+            if not queue.is_empty() and queue.copy() is Copy.NONE:
+                return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
+            self._ending.refuse_client(describe_fault(data))
+        elif queue.copy() is Copy.IN:
+            queue.send_during_copy(data, type is RequestType.SYNC)
+            if request.streams:
+                queue.begin_stream()
+        elif self._state.is_skipping():
+            return self._skip(request, data, now)
+        elif type is RequestType.FLUSH:
+            queue.send_flush()
+        elif type is RequestType.SYNC and self._may_add_sync():
+            self._sender.add_sync()
+        else:
+            return self._schedule(request, data, now)
+        return True
+
+    def _schedule(self, request: Request, data: bytes, now: float) -> bool:
+        waiting, admission = self._waiting, self._admission
+        admission.review(not self._queue.is_empty(), now)
+        self.adopt_reload()
+        if self._idle.session_due(True) <= now:
+            self._ending.terminate(self._idle.farewell(now))
+            return False
+        overdue = None
+        if self._idle.transaction_due() <= now and not self._watchdog.is_cancel_in_flight():
+            overdue = self._rollback.expire(True, now)
+            if self._aborted.is_open():
+                return self._hold(Hold(Reason.OWN_REQUEST), None, now)
+        if self._aborted.is_open():
+            if not self._queue.is_empty():
+                return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
+            if not starts_with_rollback(request):
+                self._rollback.answer(request, data, now)
+                return True
+
+        job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_asked(), now)
+        decision = overdue or self._scheduler.decide(job, now)
+        while isinstance(decision, Hold):
+            if decision.reason is not Reason.SLOT or not admission.must_ask_for(job):
+                return self._hold(decision, job, now)
+            admission.ask(job, now)
+            decision = self._scheduler.decide(job, now)
+        self._warn_of_tag(job)
+        if isinstance(decision, Failure):
+            self._sender.refuse(job, decision, waiting.retry(), now)
+        else:
+            self._send(job, data, decision, now)
+        admission.note_dispatched(not isinstance(decision, Failure), now)
+        return True
+
+    def _send(self, job: Job, data: bytes, injection: Injection, now: float) -> None:
+        if job.budget is not None or injection.sql is not None:
+            self._queue.flush()  # seeing each reply as it happens tells us whose timer runs
+        self._sender.send(job, data, injection, self._waiting.retry(), now)
+
+    def _hold(self, hold: Hold, job: Job | None, now: float) -> bool:
+        """Also starts whatever will end the wait."""
+        queue, last = self._queue, self._queue.last()
+        self._waiting.hold(hold, job, now)
+        if job is not None and hold.first is not None:
+            self._sender.ask(job, hold.first, now)
+        elif last is not None and last.purpose is None and not last.is_synced():
+            # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
+            earlier = last.subject.job
+            plain = not (earlier.statement.copy_in or earlier.observe_only)
+            if plain and job is not None and self._may_sync(hold):
+                self._sender.sync(last.subject, Purpose.SYNC)
+        queue.flush()
+        return False
+
+    def _may_sync(self, hold: Hold) -> bool:
+        return hold.reason is not Reason.CANCEL and self._state.is_sync_harmless()
+
+    def _may_add_sync(self) -> bool:
+        last = self._queue.last()
+        return (
+            last is not None
+            and last.purpose is None
+            and not last.is_synced()
+            and last.subject.job.prepared is not None
+            and not self._watchdog.is_cancel_in_flight()
+        )
+
+    def _skip(self, request: Request, data: bytes, now: float) -> bool:
+        """After an error, everything is ignored up to a Sync."""
+        syncs = request.synced and not request.simple
+        if syncs and self._watchdog.is_cancel_in_flight():
+            return self._hold(Hold(Reason.CANCEL), None, now)
+        if syncs and self._state.batch() is Batch.REFUSED and not self._queue.is_empty():
+            return self._hold(Hold(Reason.OWN_REQUEST), None, now)
+        if self._state.batch() is Batch.FAILED:
+            self._ignore(request, data.removesuffix(messages.SYNC) if syncs else data)
+        if syncs:
+            self._sender.answer_sync(now)
+        return True
+
+    def _ignore(self, request: Request, data: bytes) -> None:
+        """The server would ignore it. Where we only observe, that is left to the server."""
+        observes = self._budgets.only_observes() and not self._aborted.is_open()
+        if data and observes and self._queue.is_empty() and not request.too_long:
+            self._queue.send_unanswered(data)
+            if request.streams:
+                self._queue.begin_stream()
+
+    def _copy(self, request: Request, data: bytes, now: float) -> bool:
+        queue, last = self._queue, self._queue.last()
+        if last is None or last.purpose is not None or self._state.is_skipping():
+            self._ignore(request, data)  # the rest of a COPY that has failed
+        elif last.subject.job.statement.copy_in and queue.copy() is not Copy.IN:
+            # For CopyInResponse, so that we know which Syncs the server ignores. It needs no Flush.
+            if queue.copy() is not Copy.NONE or not last.subject.job.request.executes:
+                queue.flush()
+            self._waiting.hold(Hold(Reason.COPY), None, now)
+            return False
+        elif request.type is RequestType.COPY_END:
+            queue.end_copy(data)
+        else:
+            queue.send_unanswered(data)
+        return True
+
+    def _terminate(self, now: float) -> bool:
+        copy = self._queue.copy()
+        if self._queue.is_empty():
+            self._ending.terminate()
+        elif copy is Copy.IN or copy is Copy.BOTH:
+            self._ending.abandon(now)
+        else:
+            self._ending.start_grace(now)
+            self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
+        return False
+
+    def _warn_of_tag(self, job: Job) -> None:
+        """Once a session, since an app would repeat its mistake in every statement."""
+        tags = job.statement.tags
+        if tags is None or tags.problem is None or self._warned_of_tag or job.observe_only:
+            return
+        if not self._stream.is_mid_row():
+            self._warned_of_tag = True
+            self._stream.write(errors.warning(f"pgdeadline: {tags.problem}"))

@@ -1,0 +1,117 @@
+"""One trip to the server: what was sent for it, and how far its answer has come."""
+
+from enum import Enum, auto
+from typing import Final
+
+from pgdeadline.policy.budget import Transaction
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.protocol.prepared import NameChange
+from pgdeadline.protocol.reply_queue import ReplyQueue
+from pgdeadline.protocol.request import Request
+from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import NO_LIMITS, Limits
+from pgdeadline.session.tally import OK
+
+
+class Purpose(Enum):
+    """Why the proxy sent messages of its own. The client sees none of their replies."""
+
+    ASK_PRIVILEGE = auto()  # may we call set_config?
+    SHOW_LIMITS = auto()
+    SET_LIMITS = auto()  # also puts the session's own back
+    END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
+    FAIL = auto()  # in place of a refused statement, so that its transaction really fails
+    SYNC = auto()  # has the server send the replies that we are waiting for
+    CATCH_LATE_TIMER = auto()  # which fired as a statement ended, and would fail the next
+    RECOUNT_SYNCS = auto()  # after a failed COPY
+    CLOSE_UNNAMED = auto()
+    ROLL_BACK = auto()  # an idle transaction
+    BEGIN_AGAIN = auto()  # for a lock retry, or for a client whose transaction we rolled back
+
+
+class Injection:
+    """SQL of ours for one statement. TimeoutInjector makes it, and nothing changes it."""
+
+    sql: Sql | None = None
+    purpose: Purpose = Purpose.SET_LIMITS
+    goes_alone: bool = False  # the statement has to wait for its answer
+    wraps: bool = False  # it begins a block, which we must end
+    compares: bool = False  # it returns a row with the limits that it found
+    limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
+    kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them
+    application_name: bytes = b""
+
+
+NO_INJECTION: Final = Injection()
+
+
+class Retry:
+    """A request that did nothing, and is to be sent again. Nothing changes one."""
+
+    at: float = 0.0
+    lock_attempts: int = 0  # that got no lock
+    replies_had: int = 0  # the client must not get these twice
+    notices_had: tuple[bytes, ...] = ()
+    begin: bytes = b""  # of its transaction, which has to be begun again
+    without_limits: bool = False
+
+    def __init__(self, request: Request, data: bytes) -> None:
+        self.request = request
+        self.data = data
+
+
+class Execution:
+    """The defaults live on the class, so that making one costs next to nothing."""
+
+    # Sender fills these in. Nothing changes them after that.
+    alone_for: Purpose | None = None  # set if none of the client's messages is part of it
+    injection: Injection = NO_INJECTION
+    was_in_block: bool = False
+    was_in_batch: bool = False
+    in_timed_batch: bool = False  # it, or an unanswered one before it, has a budget or our SQL
+    transaction: Transaction | None = None  # which goes on if it fails short of its COMMIT
+    name_change: NameChange | None = None
+    data: bytes | None = None  # the client's bytes, if it could be sent again
+    lone_begin: bytes = b""
+    rows_before: int = 0
+    attempt: Retry | None = None  # what this is a retry of
+    refusal: "Failure | None" = None
+
+    # Only Responder changes these.
+    outcome: int = OK
+    withheld_error: bytes = b""  # of our own SQL, to be shown in place of the client's replies
+    withheld_success: bytes = b""  # a CommandComplete that may yet prove untrue
+    wrapper_failed: bool = False  # our BEGIN did not run, so the Query ran in plain autocommit
+    status: int = 0  # of its last ReadyForQuery
+    readies: int = 0  # how many the client is owed
+    replies: int = 0  # to the client's messages, rows aside
+    commands_done: int = 0
+    ended_transaction: bool = False
+    own_rows: tuple[bytes, ...] = ()
+    notices: tuple[bytes, ...] = ()
+    retry: Retry | None = None
+
+    def __init__(self, job: Job, sent_at: float) -> None:
+        self.job = job
+        self.sent_at = sent_at
+
+    def is_wrapped(self) -> bool:
+        return self.injection.wraps and not self.wrapper_failed
+
+    def limits(self) -> Limits:
+        return NO_LIMITS if self.wrapper_failed else self.injection.limits
+
+    def has_failed(self) -> bool:
+        """Whether the statement is certain to be over, and not to have taken effect."""
+        return self.outcome != OK and not (self.withheld_error and self.injection.wraps)
+
+
+class Failure:
+    """An ErrorResponse for the client, and the outcome that it is counted as."""
+
+    def __init__(self, error: bytes, outcome: int) -> None:
+        self.error: Final = error
+        self.outcome: Final = outcome
+
+
+Queue = ReplyQueue[Execution, Purpose]

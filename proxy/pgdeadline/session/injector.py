@@ -1,0 +1,255 @@
+"""Chooses the SQL that puts a budget into the server without changing the statement's result.
+
+The client's text is never edited, so ours goes ahead of it in the same write:
+
+- In a block, as a request of its own. It outlasts the statement, so the session's values are put
+  back before anything that should not have ours. SAVEPOINT is one of those, which is why
+  ROLLBACK TO always returns to the session's values.
+- In autocommit, a Query is wrapped: BEGIN and our SQL, the Query, COMMIT.
+- In autocommit, extended messages get ours in the same batch, and only with their Execute in hand.
+
+The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
+`Statement.set_local` says where that is harmless.
+"""
+
+from enum import Enum, auto
+from typing import Final
+
+from pgdeadline.policy.budget import Budget
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.protocol.request import NO_STATEMENT, RequestType
+from pgdeadline.protocol.server_state import Batch, Block, ServerState
+from pgdeadline.session import limit_sql
+from pgdeadline.session.context import Backend
+from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
+from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import NO_LIMITS, Limits, milliseconds
+from pgdeadline.sql.statement import Command, Kind, SetLocal
+from pgdeadline.wire import quick
+from pgdeadline.wire.framing import ProtocolError
+
+_CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
+
+
+class Method(Enum):
+    """What this session's server lets us do."""
+
+    UNKNOWN = auto()
+    SET_CONFIG = auto()
+    SET_LOCAL = auto()  # set_config is revoked
+    NONE = auto()  # it cannot even SHOW the limits, like a pooler's console
+
+
+class TimeoutInjector:
+    def __init__(self, state: ServerState, backend: Backend) -> None:
+        self._state = state
+        self._backend = backend
+        self._method = Method.UNKNOWN
+        self._own = NO_LIMITS  # the session's values, as last read
+        self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
+        # Of the current transaction.
+        self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
+        self._unread_rows = 0  # which may yet change `_own`
+        self._has_snapshot = False  # our SELECT has run
+        self._application_name = b""
+
+    def has_limits_in_force(self) -> bool:
+        return self._applied != NO_LIMITS
+
+    def is_ours(self, which: int, limits: Limits) -> bool:
+        """Whether asking for limit 0 or 1 made it the limit, the session having no stricter one."""
+        return limits[which] != 0 and not 0 < self._own[which] <= limits[which]
+
+    def needs_unread_row(self, injection: Injection) -> bool:
+        """Whether it would put back a value of the session's that is still on its way to us."""
+        return self._unread_rows > 0 and injection.compares and injection.kept != self._applied
+
+    def plan(self, job: Job, left: float, set_limits: bool) -> Injection:
+        """Changes nothing. Without `set_limits` it only takes out those that are in force."""
+        state, statement, budget = self._state, job.statement, job.budget
+        first = statement.first_command()
+        if (
+            (budget is None and self._applied == NO_LIMITS and not job.application_name)
+            or state.block() is Block.FAILED
+            or statement is NO_STATEMENT
+            or first is Command.ROLLBACK
+            or first is Command.ROLLBACK_TO
+        ):
+            return NO_INJECTION
+        harmless = set_limits and self._is_harmless(job)
+        wanted = _wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
+        if job.is_commit() and len(statement.commands) == 1:
+            wanted = (self._applied[0], 0)  # the server's timer is off while it commits
+        name = job.application_name if harmless and self._is_new_name(job) else b""
+        # An Execute of ours would restart the session's own timer, which spans a suspended portal.
+        resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
+        if (self._is_in_force(wanted) and not name) or (resumes and budget is not None):
+            return self._leave_as_is()
+        if self._may_select(job) and self._method is Method.UNKNOWN:
+            return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
+        wraps = not state.in_transaction() and job.request.simple
+        if self._may_select(job) and self._method is Method.SET_CONFIG:
+            injection = self._compare_and_set(wanted, name, wraps)
+        # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
+        elif self._method is Method.NONE or not (state.in_block() or wraps):
+            return self._leave_as_is()
+        elif self._shown is None:
+            return _question(limit_sql.SHOW, Purpose.SHOW_LIMITS)
+        else:
+            injection = self._set_local(limit_sql.rounded(wanted), self._shown, wraps)
+        # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
+        injection.goes_alone = (
+            job.request.simple
+            and injection.sql is not None
+            and not injection.wraps
+            and (not state.in_block() or (first is Command.COMMIT and len(statement.commands) > 1))
+        )
+        return injection
+
+    def plan_restore(self) -> Injection:
+        """Takes our limits out at once, where that needs no question first."""
+        if self._method is Method.SET_CONFIG and self._has_snapshot and self.has_limits_in_force():
+            return self._compare_and_set(NO_LIMITS, b"", False)
+        return NO_INJECTION
+
+    def note_sent(self, injection: Injection) -> None:
+        self._shown = None
+        if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
+            self._applied = injection.limits
+            self._application_name = injection.application_name or self._application_name
+            if injection.compares:
+                self._unread_rows += 1
+                self._has_snapshot = True
+
+    def note_undone(self) -> None:
+        """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
+        self._applied, self._application_name = NO_LIMITS, b""
+        self._unread_rows, self._has_snapshot = 0, False
+
+    def note_revoked(self) -> None:
+        self._method = Method.SET_LOCAL
+
+    def read_limits(self, kept: Limits, row: bytes) -> None:
+        """Takes the row of our SELECT. Raises ProtocolError."""
+        columns = _columns(row, 2)
+        self._unread_rows = max(0, self._unread_rows - 1)
+        self._own = (
+            self._own_value(0, columns[0], kept),
+            self._own_value(1, columns[1], kept),
+        )
+
+    def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
+        """There are no rows if the server could not answer. Raises ProtocolError."""
+        values = [_columns(row, 1)[0] for row in rows]
+        if question is Purpose.ASK_PRIVILEGE:
+            self._method = Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL
+            for pid in _columns(rows[0], 1)[1:2] if rows else []:
+                self._backend.note_real_pid(pid or b"")
+            return
+        try:
+            statement, lock = [limit_sql.read_setting(value) for value in values]
+        except (ValueError, ProtocolError):
+            self._method = Method.NONE
+            return
+        self._shown = (statement, lock)
+        self._own = (
+            self._own_value(0, values[0], self._applied),
+            self._own_value(1, values[1], self._applied),
+        )
+
+    def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
+        if shown is None:
+            return self._own[which]
+        value = limit_sql.read_setting(shown)
+        is_ours = value == applied[which] and self.is_ours(which, applied)
+        return self._own[which] if is_ours else value
+
+    def _is_harmless(self, job: Job) -> bool:
+        """Whether SQL of ours ahead of this statement leaves its result as it is."""
+        request, statement, state = job.request, job.statement, self._state
+        if statement.set_local is SetLocal.NEVER or not (request.executes or request.streams):
+            return False
+        if self._backend.replication and request.type is not RequestType.QUERY:
+            return False
+        if state.in_block():
+            return not job.starts_by_ending_transaction()
+        if statement.set_local is SetLocal.IN_BLOCK:
+            return False
+        if request.simple:
+            # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
+            return not state.has_executed() and statement.in_block_after is None
+        # An extension's DDL may refuse our transaction, and then we must be able to send it again.
+        whole = request.binds is not None and not request.streams
+        return (
+            statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
+        )
+
+    def _may_select(self, job: Job) -> bool:
+        """A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects."""
+        alone = not self._state.in_block() and len(job.statement.commands) <= 1
+        return job.statement.takes_snapshot or self._has_snapshot or alone
+
+    def _is_new_name(self, job: Job) -> bool:
+        usable = self._method is Method.UNKNOWN or self._method is Method.SET_CONFIG
+        return job.application_name != self._application_name and usable and self._may_select(job)
+
+    def _is_in_force(self, wanted: Limits) -> bool:
+        applied = self._applied
+        return _is_close(applied[0], wanted[0]) and _is_close(applied[1], wanted[1])
+
+    def _leave_as_is(self) -> Injection:
+        if self._applied == NO_LIMITS:
+            return NO_INJECTION
+        injection = Injection()
+        injection.limits = self._applied
+        return injection
+
+    def _compare_and_set(self, wanted: Limits, name: bytes, wraps: bool) -> Injection:
+        applied = self._applied
+        # A tighter limit simply replaces ours. Before a looser one, ours has to go.
+        kept = (
+            applied[0] if 0 < wanted[0] <= applied[0] else 0,
+            applied[1] if 0 < wanted[1] <= applied[1] else 0,
+        )
+        restored = (applied[0] - kept[0], applied[1] - kept[1])
+        injection = Injection()
+        injection.sql = limit_sql.compare_and_set(wanted, restored, self._own, name, wraps)
+        injection.limits, injection.kept, injection.application_name = wanted, kept, name
+        injection.wraps, injection.compares = wraps, True
+        return injection
+
+    def _set_local(self, wanted: Limits, shown: Limits, wraps: bool) -> Injection:
+        values = (
+            wanted[0] if self.is_ours(0, wanted) else self._own[0],
+            wanted[1] if self.is_ours(1, wanted) else self._own[1],
+        )
+        injection = Injection()
+        injection.sql = limit_sql.set_local(values, shown, wraps)
+        injection.limits = wanted
+        injection.wraps = wraps and injection.sql is not None
+        return injection
+
+
+def _wanted(job: Job, budget: Budget, left: float) -> Limits:
+    if not budget.rule.set_local:
+        return NO_LIMITS
+    # The server's timer would run on while the portal is suspended and the client thinks.
+    suspends = job.request.row_limit and not job.request.synced
+    return 0 if suspends else milliseconds(left), milliseconds(budget.lock_left(left))
+
+
+def _question(sql: Sql, purpose: Purpose) -> Injection:
+    injection = Injection()
+    injection.sql, injection.purpose, injection.goes_alone = sql, purpose, True
+    return injection
+
+
+def _is_close(applied: int, wanted: int) -> bool:
+    return applied == wanted or 0 < wanted < applied <= wanted + _CLOSE_ENOUGH
+
+
+def _columns(row: bytes, at_least: int) -> list[bytes | None]:
+    columns = quick.row_values(row)
+    if len(columns) < at_least:
+        raise ProtocolError("a row has too few columns")
+    return columns

@@ -1,0 +1,45 @@
+"""A request with what the policy gives it."""
+
+from typing import Final
+
+from pgdeadline.policy.budget import Budget, Transaction
+from pgdeadline.policy.rule import Rule
+from pgdeadline.protocol.prepared import Prepared
+from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
+from pgdeadline.session.tally import Series
+from pgdeadline.sql.statement import Command, Kind, Statement
+
+
+class Job:
+    """Budgets fills one in. Nothing changes it after that.
+
+    The defaults live on the class, so that making one costs next to nothing.
+    """
+
+    statement: Statement = NO_STATEMENT
+    text: bytes = b""
+    prepared: Prepared | None = None
+    start_time: float = 0.0  # when its `timeout` began, if nothing is ahead of it in the server
+    route: str = ""
+    rule: Rule | None = None  # None where no tag or policy has anything to say
+    series: Series | None = None  # where it is counted
+    transaction: Transaction | None = None  # with its own tags added
+    budget: Budget | None = None
+    observe_only: bool = False  # its policy's mode is `observe` or `off`
+    observed_budget: Budget | None = None  # the one that it would have had
+    application_name: bytes = b""  # for tag_application_name
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    def is_commit(self) -> bool:
+        """An explicit COMMIT with nothing but clean-up beside it. Those are never cancelled."""
+        statement = self.statement
+        return self.request.executes and statement.commits and statement.kind is Kind.CLEANUP
+
+    def starts_by_ending_transaction(self) -> bool:
+        first = self.statement.first_command()
+        return first is Command.COMMIT or first is Command.ROLLBACK
+
+
+NO_JOB: Final = Job(Request(RequestType.SYNC))  # for SQL of ours that no request is waiting for

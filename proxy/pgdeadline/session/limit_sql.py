@@ -1,0 +1,131 @@
+"""The two forms of SQL that put statement_timeout and lock_timeout into the server.
+
+The server does not report these settings, and anything can change them: a function, a reload, a
+pooler's next connection. So the usual form is one SELECT that compares and sets in the server,
+and returns the session's own values for putting back later. It needs EXECUTE on set_config and
+takes a snapshot. Where either will not do, SHOW reads the values and SET LOCAL follows, which
+costs a round trip.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from functools import lru_cache
+from math import ceil, inf
+from typing import Final
+
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.wire.framing import ProtocolError
+
+Limits = tuple[int, int]  # statement_timeout and lock_timeout in milliseconds; 0 is no limit
+NO_LIMITS: Final[Limits] = (0, 0)
+MAX_MS: Final = 2147483647
+
+_NAMES: Final = (b"statement_timeout", b"lock_timeout")
+# This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
+# client's write would follow it to a replica.
+_NO_PLAIN_READ: Final = b" FOR SHARE"
+SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+# Asked of PUBLIC, so that the answer outlasts a SET ROLE.
+MAY_CALL: Final = Sql(
+    (
+        b"SELECT pg_catalog.has_function_privilege("
+        b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
+        b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
+        b"pg_catalog.pg_backend_pid()" + _NO_PLAIN_READ,
+    )
+)
+
+_UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
+_SHOWN: Final = re.compile(rb"(\d{1,10})(d|h|min|s|ms)?")
+# Before Postgres 18 each distinct SET is a row of pg_stat_statements. These make at most 250.
+_MANTISSAS: Final = (10, 12, 15, 18, 20, 25, 30, 40, 45, 50, 60, 70, 80, 90)
+_ROUND_VALUES: Final = sorted({m * 10**e // 10 for m in _MANTISSAS for e in range(9)} | {MAX_MS})
+
+# What the SELECT does with one setting, as bits.
+_RESTORE: Final = 1
+_SET: Final = 2
+
+
+def compare_and_set(
+    wanted: Limits, restored: Limits, own: Limits, application_name: bytes, begin: bool
+) -> Sql:
+    """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter.
+
+    Its row starts with the value in between of each setting that it has to do with.
+    """
+    values: list[bytes] = []
+    actions = [0, 0]
+    for which in range(2):
+        if restored[which]:
+            actions[which] = _RESTORE
+            values += [_as_shown(restored[which]), b"%d" % own[which]]
+    for which in range(2):
+        if wanted[which]:
+            actions[which] |= _SET
+            value = b"%dms" % wanted[which]
+            values += [value, value]
+    if application_name:
+        values.append(application_name)
+    return Sql(_select(actions[0], actions[1], bool(application_name), begin), tuple(values))
+
+
+def set_local(values: Limits, shown: Limits, begin: bool) -> Sql | None:
+    """None if nothing would change."""
+    commands = [
+        b"SET LOCAL %b=%d" % (_NAMES[which], values[which])
+        for which in range(2)
+        if values[which] != shown[which]
+    ]
+    return Sql(tuple([b"BEGIN", *commands] if begin else commands)) if commands else None
+
+
+def milliseconds(seconds: float) -> int:
+    """Rounded up, since 0 would switch it off. Past the server's range only our timer runs."""
+    if seconds == inf or seconds * 1000 > MAX_MS:
+        return 0
+    return max(1, ceil(seconds * 1000 - 1e-6))
+
+
+def rounded(limits: Limits) -> Limits:
+    """For SET LOCAL. Our own timer makes up for a statement limit that is rounded up."""
+    statement, lock = limits
+    return (
+        _ROUND_VALUES[bisect_left(_ROUND_VALUES, statement)] if statement else 0,
+        _ROUND_VALUES[bisect_right(_ROUND_VALUES, lock) - 1] if lock else 0,
+    )
+
+
+@lru_cache(maxsize=256)
+def read_setting(shown: bytes | None) -> int:
+    """Raises ProtocolError."""
+    match = _SHOWN.fullmatch(shown or b"")
+    if match is None:
+        raise ProtocolError("a timeout is not a duration")
+    return int(match[1]) * _UNITS[match[2] or b"ms"]
+
+
+@lru_cache(maxsize=64)
+def _select(statement: int, lock: int, names: bool, begin: bool) -> tuple[bytes, ...]:
+    reads, sets = [], []
+    for name, action in zip(_NAMES, (statement, lock), strict=True):
+        current = b"pg_catalog.current_setting('%b')" % name
+        set_config = b"pg_catalog.set_config('%b',%%b,true)" % name
+        if action & _RESTORE:
+            # Only if ours is still there: the statement may have set a value of its own.
+            reads.append(b"CASE %b WHEN %%b THEN %b ELSE %b END" % (current, set_config, current))
+        else:
+            reads.append(current if action else b"NULL")
+        if action & _SET:
+            sets.append(
+                b"CASE WHEN nullif(%b,'0')::interval<=%%b THEN NULL ELSE %b END"
+                % (current, set_config)
+            )
+    if names:
+        sets.append(b"pg_catalog.set_config('application_name',%b,true)")
+    select = b"SELECT " + b",".join(reads + sets) + _NO_PLAIN_READ
+    return (b"BEGIN", select) if begin else (select,)
+
+
+def _as_shown(value: int) -> bytes:
+    """In the largest unit that divides it, as Postgres shows it."""
+    return next(b"%d%b" % (value // ms, unit) for unit, ms in _UNITS.items() if value % ms == 0)

@@ -1,0 +1,357 @@
+"""Takes each message from the server, and passes it on, hides it, withholds it or replaces it.
+
+It is the only one to record how far an execution's answer has come. Once the last reply is in,
+`Finisher` takes over.
+"""
+
+from typing import Final
+
+from pgdeadline.protocol.client_reader import ClientReader
+from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_stream import NO_MORE, ReplyStream
+from pgdeadline.protocol.server_state import ServerState
+from pgdeadline.session import retries, wording
+from pgdeadline.session.blame import Blame
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend, Context
+from pgdeadline.session.ending import Ending
+from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Retry
+from pgdeadline.session.finisher import Finisher, is_close_to_limit
+from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.job import NO_JOB
+from pgdeadline.session.limit_sql import NO_LIMITS
+from pgdeadline.session.tally import LOCK_TIMEOUT, OK, TIMEOUT
+from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.sql.classify import MAX_COMMANDS
+from pgdeadline.sql.statement import Command
+from pgdeadline.wire import errors, quick
+from pgdeadline.wire.errors import Fields
+from pgdeadline.wire.framing import (
+    CLOSE_COMPLETE,
+    COMMAND_COMPLETE,
+    COPY_IN,
+    DATA_ROW,
+    ERROR,
+    IDLE,
+    NOTICE,
+    NOTIFICATION,
+    PARAMETER_STATUS,
+    PARSE_COMPLETE,
+    READY,
+    ProtocolError,
+    frame,
+)
+
+_STANDBY_WAIT: Final = b"SyncRepWaitForLSN"
+_MAX_OWN_ROWS: Final = 8
+
+
+class Responder:
+    def __init__(
+        self,
+        context: Context,
+        backend: Backend,
+        reader: ClientReader,
+        queue: Queue,
+        stream: ReplyStream,
+        state: ServerState,
+        names: PreparedNames,
+        parameters: Parameters,
+        budgets: Budgets,
+        injector: TimeoutInjector,
+        watchdog: Watchdog,
+        blame: Blame,
+        finisher: Finisher,
+        ending: Ending,
+    ) -> None:
+        self._context = context
+        self._backend = backend
+        self._reader = reader
+        self._queue = queue
+        self._stream = stream
+        self._state = state
+        self._names = names
+        self._parameters = parameters
+        self._budgets = budgets
+        self._injector = injector
+        self._watchdog = watchdog
+        self._blame = blame
+        self._finisher = finisher
+        self._ending = ending
+
+    def read(self, data: bytes, now: float) -> None:
+        stream, queue = self._stream, self._queue
+        stream.feed(data)
+        try:
+            while self._ending.end() is None:
+                kind = stream.next(queue.expects_rows())
+                if kind == NO_MORE:
+                    return
+                if kind == ERROR:
+                    self._on_error(now)
+                elif kind == NOTICE:
+                    self._on_notice(now)
+                elif kind == PARAMETER_STATUS:
+                    self._on_parameter()
+                elif kind == NOTIFICATION:
+                    self._on_notification()
+                else:
+                    self._on_reply(kind, now)
+        except ProtocolError as error:
+            self._ending.refuse_server(str(error), now)
+        stream.drop()
+
+    def _on_reply(self, kind: int, now: float) -> None:
+        stream, queue = self._stream, self._queue
+        exchange = queue.match(kind)
+        if exchange is None:
+            stream.drop()
+            return
+        execution, purpose = exchange.subject, exchange.purpose
+        if kind == READY:
+            execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
+            self._on_ready(execution, purpose)
+        elif purpose is None:
+            self._on_clients_reply(execution, kind, exchange.is_synced(), now)
+        else:
+            self._on_own_reply(execution, purpose, kind)
+        if exchange.is_answered() and self._is_over(execution):
+            self._finisher.finish(execution, kind == READY, now)
+        elif kind == READY:
+            stream.drop()
+        early = queue.take_early_reply()
+        if early:
+            stream.read_next(frame(bytes([early]), b""))
+
+    def _is_over(self, execution: Execution) -> bool:
+        first = self._queue.first()
+        return first is None or first.subject is not execution
+
+    def _on_ready(self, execution: Execution, purpose: Purpose | None) -> None:
+        if purpose is None or purpose is Purpose.FAIL or purpose is Purpose.RECOUNT_SYNCS:
+            execution.readies += 1
+        elif purpose is Purpose.SET_LIMITS and execution.is_wrapped() and execution.status == IDLE:
+            # A stray cancel hit our BEGIN. The Query runs all the same, so its answer holds.
+            execution.wrapper_failed, execution.retry = True, None
+            execution.outcome, execution.withheld_error = OK, b""
+
+    def _on_clients_reply(self, execution: Execution, kind: int, synced: bool, now: float) -> None:
+        stream = self._stream
+        if execution.withheld_error:
+            stream.drop()
+            return
+        self._release_success(execution)
+        execution.replies += 1
+        if execution.attempt is not None and execution.replies <= execution.attempt.replies_had:
+            stream.drop()
+        if kind == COMMAND_COMPLETE:
+            self._note_command(execution)
+            late = self._watchdog.is_stopping() or is_close_to_limit(execution, now)
+            if execution.is_wrapped() or (late and synced and execution.job.budget is not None):
+                execution.withheld_success = stream.message()
+                stream.drop()
+        elif kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE:
+            if execution.name_change is not None:
+                self._names.confirm(execution.name_change)
+        elif kind == COPY_IN:
+            if not execution.job.request.simple:
+                self._state.note_ignored_sync()
+            self._watchdog.note_copy()
+
+    def _release_success(self, execution: Execution) -> None:
+        if execution.withheld_success:
+            self._stream.write(execution.withheld_success)
+            execution.withheld_success = b""
+
+    def _note_command(self, execution: Execution) -> None:
+        stream, statement = self._stream, execution.job.statement
+        if statement.ends_transaction:
+            tag = quick.command_tag(stream.data, stream.start, stream.stop)
+            command = statement.commands[execution.commands_done : execution.commands_done + 1]
+            # ROLLBACK TO has the tag of a ROLLBACK.
+            if (tag == b"COMMIT" or tag == b"ROLLBACK") and Command.ROLLBACK_TO not in command:
+                execution.ended_transaction = True
+        execution.commands_done += 1
+
+    def _on_own_reply(self, execution: Execution, purpose: Purpose, kind: int) -> None:
+        stream = self._stream
+        if kind == DATA_ROW:
+            if purpose is Purpose.SET_LIMITS:
+                self._injector.read_limits(execution.injection.kept, stream.message())
+            elif purpose is Purpose.CATCH_LATE_TIMER:
+                self._injector.read_limits(NO_LIMITS, stream.message())
+            elif len(execution.own_rows) < _MAX_OWN_ROWS:
+                execution.own_rows += (stream.message(),)
+        elif kind == COMMAND_COMPLETE and purpose is Purpose.END_WRAPPER:
+            self._release_success(execution)
+        elif kind == CLOSE_COMPLETE and purpose is Purpose.RECOUNT_SYNCS:
+            execution.readies -= 2  # those of our own two Syncs
+        stream.drop()
+
+    def _on_parameter(self) -> None:
+        first, parameters = self._queue.first(), self._parameters
+        early = first is not None and (first.purpose is not None or first.subject.is_wrapped())
+        dialect, application = parameters.dialect(), parameters.application()
+        withheld = first is not None and bool(first.subject.withheld_success)
+        if not parameters.note(self._stream.message(), early or withheld):
+            self._stream.drop()
+        if parameters.dialect() is not dialect:
+            self._reader.read_again()
+        if parameters.application() != application:
+            self._budgets.adopt_application_name()
+
+    def _on_notification(self) -> None:
+        """It comes between transactions, so what ran before it has committed."""
+        first = self._queue.first()
+        if first is not None and not first.subject.is_wrapped():
+            self._release_success(first.subject)
+
+    def _on_notice(self, now: float) -> None:
+        stream, exchange = self._stream, self._queue.first()
+        if exchange is None:
+            return
+        execution, purpose = exchange.subject, exchange.purpose
+        commits = purpose is Purpose.END_WRAPPER and execution.is_wrapped()
+        if not (purpose is None or commits) or execution.withheld_error:
+            stream.drop()
+            return
+        notice = stream.message()
+        if (
+            _STANDBY_WAIT in notice
+            and errors.read_fields(notice).get(errors.ROUTINE) == _STANDBY_WAIT
+        ):
+            cancelled = self._watchdog.cancelled_job() is not None
+            timed = execution.job.budget is not None
+            if cancelled or (timed and self._blame.has_timer_fired(execution, now)):
+                self._ending.lose_commit(now)
+                return
+        if retries.is_repeated_notice(execution, notice):
+            stream.drop()
+        if execution.data is not None and len(execution.notices) <= retries.MAX_NOTICES:
+            execution.notices += (notice,)
+        # The notices of an autocommit's commit come ahead of its last CommandComplete.
+        commands = len(execution.job.statement.commands)
+        more_commands = execution.commands_done < commands or commands == MAX_COMMANDS
+        if not execution.is_wrapped() or (more_commands and not commits):
+            self._release_success(execution)
+
+    def _on_error(self, now: float) -> None:
+        stream, queue = self._stream, self._queue
+        message, exchange = stream.message(), queue.first()
+        fields = errors.read_fields(message)
+        stream.drop()
+        if errors.is_fatal(fields):
+            if exchange is not None and not exchange.subject.is_wrapped():
+                self._release_success(exchange.subject)
+            self._ending.lose_server(message, now)
+            return
+        if exchange is not None:
+            execution, purpose = exchange.subject, exchange.purpose
+        elif self._state.is_batch_open():  # a timer fired as its last statement ended
+            execution, purpose = Execution(NO_JOB, now), None
+            execution.was_in_block = self._state.in_block()
+        else:
+            stream.write(message)
+            return
+        failure = execution.refusal or self._blame.explain(execution, fields, message, now)
+        self._injector.note_undone()
+        others = [each.subject for each in queue.fail() if each.subject is not execution]
+        self._undo_names(execution, others)
+        if self._is_news(execution, purpose):
+            if not others:
+                execution.retry = self._retry_for(execution, purpose, failure, fields, now)
+            self._record(execution, purpose, failure)
+        if execution.has_failed():
+            self._watchdog.note_failure()
+        if queue.recount_after_copy(execution, Purpose.RECOUNT_SYNCS):
+            self._state.note_sync()
+        elif self._is_over(execution):
+            self._finisher.finish(execution, False, now)
+
+    def _is_news(self, execution: Execution, purpose: Purpose | None) -> bool:
+        """Whether an error says anything about what became of the client's request."""
+        if execution.outcome != OK:
+            return False
+        if purpose is Purpose.END_WRAPPER:
+            return execution.is_wrapped()
+        return purpose is not Purpose.CATCH_LATE_TIMER or execution.status != IDLE
+
+    def _record(self, execution: Execution, purpose: Purpose | None, failure: Failure) -> None:
+        request = execution.job.request
+        execution.outcome = failure.outcome
+        if execution.alone_for is not None or (
+            request.simple and (purpose is Purpose.SET_LIMITS or purpose is Purpose.BEGIN_AGAIN)
+        ):
+            # The client's Query follows, and meets a failed transaction. This is its answer.
+            execution.withheld_error = failure.error
+            return
+        # An earlier command of a Query did succeed. So did an Execute whose commit then failed.
+        if purpose is not None or (not request.simple and failure.outcome == TIMEOUT):
+            execution.withheld_success = b""
+        self._release_success(execution)
+        if execution.retry is None:
+            self._stream.write(failure.error)
+
+    def _undo_names(self, failed: Execution, skipped: list[Execution]) -> None:
+        if failed.name_change is not None:
+            self._names.undo(failed.name_change, True)
+        for execution in skipped:
+            if execution.name_change is not None:
+                self._names.undo(execution.name_change, False)
+
+    def _retry_for(
+        self,
+        execution: Execution,
+        purpose: Purpose | None,
+        failure: Failure,
+        fields: Fields,
+        now: float,
+    ) -> Retry | None:
+        denied = fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
+        if purpose is Purpose.SET_LIMITS and denied:
+            self._injector.note_revoked()
+        data, first = execution.data, self._queue.first()
+        if data is None or not self._ending.takes_requests():
+            return None
+        synced = execution.job.request.synced or (first is not None and first.purpose is None)
+        if purpose is Purpose.SET_LIMITS:
+            retried = denied and not execution.was_in_block
+            return retries.next_attempt(execution, data, synced, now) if retried else None
+        if purpose is not None or not self._did_nothing(execution, fields):
+            return None
+        if retries.refuses_our_transaction(execution, fields):
+            retry = retries.next_attempt(execution, data, synced, now)
+            retry.without_limits = True
+            return retry
+        if failure.outcome == LOCK_TIMEOUT and self._injector.is_ours(1, execution.limits()):
+            return self._lock_retry(execution, data, synced, now)
+        return None
+
+    def _did_nothing(self, execution: Execution, fields: Fields) -> bool:
+        # A CONTEXT means that it got as far as rows or functions, which can draw from a sequence.
+        return not (
+            errors.CONTEXT in fields
+            or execution.commands_done
+            or self._stream.rows_passed() != execution.rows_before
+            or len(execution.notices) > retries.MAX_NOTICES
+            or execution.job.statement.copy_in
+            or self._watchdog.is_stopping()
+            or self._watchdog.has_client_cancelled()
+        )
+
+    def _lock_retry(
+        self, execution: Execution, data: bytes, synced: bool, now: float
+    ) -> Retry | None:
+        budget = execution.job.budget
+        pause = retries.lock_pause(execution, self._backend.is_pooled(), self._context.random())
+        if budget is None or pause is None:
+            return None
+        if budget.left(self._watchdog.started(), now + pause) < budget.rule.floor:
+            return None
+        retry = retries.next_attempt(execution, data, synced, now + pause)
+        retry.lock_attempts += 1
+        self._context.tally.lock_retries += 1
+        limit, attempts = execution.limits()[1], budget.rule.lock_attempts
+        self._stream.write(wording.lock_retry(limit, retry.lock_attempts + 1, attempts, pause))
+        return retry

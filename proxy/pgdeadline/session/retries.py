@@ -1,0 +1,101 @@
+"""When a statement that failed is sent again. That is only where it provably did nothing:
+
+- DDL whose lock budget ran out. While it backs off it waits for no lock, so the traffic that had
+  queued behind it gets through.
+- A statement that refused the transaction that our own SQL had put it in.
+- A statement that never ran, because our own SQL ahead of it was not allowed.
+"""
+
+import re
+from typing import Final
+
+from pgdeadline.session.execution import Execution, Injection, Retry
+from pgdeadline.session.job import Job
+from pgdeadline.sql.statement import Command, Kind, Statement
+from pgdeadline.wire import errors, messages
+from pgdeadline.wire.errors import Fields
+from pgdeadline.wire.framing import without_first_message
+
+MAX_BACKOFF: Final = 30.0
+MAX_NOTICES: Final = 100  # a statement that sends more is not retried
+_MAX_KEPT: Final = 1 << 20  # of a data statement, which seldom needs a retry
+
+# CREATE TABLE AS and materialized views run a query, which can draw from a sequence and then wait.
+_STORES: Final = re.compile(rb"\b(?:table|materialized)\b", re.I)
+_QUERY: Final = re.compile(rb"\b(?:select|refresh|as\W++(?:values|table))\b", re.I)
+
+
+def is_worth_keeping(job: Job, injection: Injection, size: int) -> bool:
+    """Whether to keep the request's bytes, if its transaction has done nothing before it."""
+    request = job.request
+    whole = request.executes and (request.simple or request.binds is not None)
+    small = size <= _MAX_KEPT or job.statement.kind is Kind.UTILITY
+    return injection.sql is not None and whole and small and not request.streams
+
+
+def is_undone_whole(statement: Statement, text: bytes) -> bool:
+    return (
+        statement.kind is Kind.UTILITY
+        and statement.commands == (Command.OTHER,)
+        and not (statement.commits_midway or statement.executes)
+        and not (_STORES.search(text) and _QUERY.search(text))
+    )
+
+
+def refuses_our_transaction(execution: Execution, fields: Fields) -> bool:
+    """Extensions have commands that will not run in a transaction, so no list of ours is whole."""
+    statement = execution.job.statement
+    return (
+        fields.get(errors.CODE) == errors.ACTIVE_TRANSACTION
+        and not execution.was_in_block
+        and len(statement.commands) == 1
+        and (
+            statement.kind is Kind.UTILITY
+            or fields.get(errors.ROUTINE) == b"PreventInTransactionBlock"
+        )
+    )
+
+
+def lock_pause(execution: Execution, pooled: bool, random: float) -> float | None:
+    """How long to back off after a lock timeout. None if there is no further attempt."""
+    job, request = execution.job, execution.job.request
+    if job.budget is None or not is_undone_whole(job.statement, job.text):
+        return None
+    # A pooler may hand the next attempt a connection that lacks the prepared statement.
+    if pooled and not (request.simple or request.parses == b"" or execution.was_in_block):
+        return None
+    made, rule = lock_attempts(execution) + 1, job.budget.rule
+    if made >= rule.lock_attempts:
+        return None
+    return min(rule.lock_backoff * 2.0 ** min(made - 1, 20), MAX_BACKOFF) * (0.5 + random)
+
+
+def lock_attempts(execution: Execution) -> int:
+    """How many before this one got no lock."""
+    return 0 if execution.attempt is None else execution.attempt.lock_attempts
+
+
+def next_attempt(execution: Execution, data: bytes, synced: bool, at: float) -> Retry:
+    """`synced`: the client's Sync has been sent, with the request or after it."""
+    request, earlier = execution.job.request, execution.attempt
+    # A named statement is still there after the error. The unnamed one, and portals, may not be.
+    parsed = bool(request.parses) and execution.replies > 0
+    with_sync = synced and not request.synced
+    data = without_first_message(data) if parsed else data
+    retry = Retry(request.again(parsed, with_sync), data + messages.SYNC if with_sync else data)
+    retry.at, retry.begin = at, execution.lone_begin if execution.was_in_block else b""
+    retry.lock_attempts = lock_attempts(execution)
+    retry.replies_had = execution.replies - int(parsed)
+    retry.notices_had = execution.notices
+    if earlier is not None:
+        retry.replies_had = max(retry.replies_had, earlier.replies_had)
+        retry.notices_had = max(execution.notices, earlier.notices_had, key=len)
+    return retry
+
+
+def is_repeated_notice(execution: Execution, notice: bytes) -> bool:
+    """Whether the client has had it from an earlier attempt. It is not yet in `notices`."""
+    earlier = execution.attempt
+    return earlier is not None and earlier.notices_had.count(notice) > execution.notices.count(
+        notice
+    )

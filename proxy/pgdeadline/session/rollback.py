@@ -1,0 +1,205 @@
+"""A transaction that sat idle past its deadline: rolling it back, and standing in for it after.
+
+The server is idle from then on, so anything that we let through would commit by itself. Until
+the client ends the transaction we answer for the server, in a way that no driver or ORM can take
+for a commit.
+"""
+
+from typing import Final
+
+from pgdeadline.policy.budget import Transaction
+from pgdeadline.protocol.client_reader import ClientReader
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_stream import ReplyStream
+from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
+from pgdeadline.protocol.server_state import Batch, Block, ServerState
+from pgdeadline.session import wording
+from pgdeadline.session.aborted import AbortedTransaction
+from pgdeadline.session.admission import Admission
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Context
+from pgdeadline.session.ending import End, Ending
+from pgdeadline.session.execution import NO_INJECTION, Failure, Purpose, Queue
+from pgdeadline.session.idle import IdleTimers
+from pgdeadline.session.job import Job
+from pgdeadline.session.reporter import Reporter
+from pgdeadline.session.sender import Sender
+from pgdeadline.session.tally import EXPIRED, OK
+from pgdeadline.sql.classify import MAX_COMMANDS
+from pgdeadline.sql.statement import Command
+from pgdeadline.wire import errors, messages
+from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK
+
+# The chain keeps the transaction's characteristics readable, even if it had failed.
+_ROLL_BACK: Final = Sql(
+    (
+        b"ROLLBACK AND CHAIN",
+        b"SHOW transaction_isolation",
+        b"SHOW transaction_read_only",
+        b"SHOW transaction_deferrable",
+        b"ROLLBACK",
+    )
+)
+_TAGS: Final = {
+    Command.ROLLBACK: messages.CommandComplete.build(tag=b"ROLLBACK"),
+    Command.ROLLBACK_TO: messages.CommandComplete.build(tag=b"ROLLBACK"),
+    Command.RELEASE: messages.CommandComplete.build(tag=b"RELEASE"),
+}
+_ANSWERED: Final = frozenset([Command.COMMIT, *_TAGS])
+_SAVEPOINT_COMMANDS: Final = (Command.ROLLBACK_TO, Command.RELEASE)
+
+
+class IdleRollback:
+    def __init__(
+        self,
+        context: Context,
+        reader: ClientReader,
+        queue: Queue,
+        stream: ReplyStream,
+        state: ServerState,
+        names: PreparedNames,
+        budgets: Budgets,
+        admission: Admission,
+        aborted: AbortedTransaction,
+        idle: IdleTimers,
+        sender: Sender,
+        reporter: Reporter,
+        ending: Ending,
+    ) -> None:
+        self._context = context
+        self._reader = reader
+        self._queue = queue
+        self._stream = stream
+        self._state = state
+        self._names = names
+        self._budgets = budgets
+        self._admission = admission
+        self._aborted = aborted
+        self._idle = idle
+        self._sender = sender
+        self._reporter = reporter
+        self._ending = ending
+
+    def expire(self, has_request: bool, now: float) -> Failure | None:
+        """The transaction's time is up. Returns the refusal for a request that is waiting."""
+        state, transaction = self._state, self._budgets.transaction()
+        assert transaction is not None
+        if not transaction.enforced():
+            self._idle.note_observed_rollback(transaction.began)
+            self._budgets.series_of(transaction).would_stop += 1
+            return None
+        mid_portal = state.batch() is Batch.BOUND or state.batch() is Batch.SUSPENDED
+        if (
+            state.in_block()
+            and not self._queue.is_mid_message()
+            and (has_request or not mid_portal)
+        ):
+            self._roll_back(transaction, now)
+        elif has_request:
+            return Failure(self._error(transaction, now), EXPIRED)  # the batch must not commit
+        else:
+            self._context.tally.transactions_rolled_back += 1
+            self._reporter.log(
+                "closed a session whose unsynced transaction sat idle past its deadline"
+            )
+            message = "terminating connection due to idle-in-transaction timeout"
+            code = errors.IDLE_IN_TRANSACTION_TIMEOUT
+            self._ending.close(
+                End.CLOSE, errors.fatal(code, message, self._detail(transaction, now))
+            )
+        return None
+
+    def answer(self, request: Request, data: bytes, now: float) -> None:
+        """Takes one message of the client's, with nothing else in flight."""
+        if request.type is RequestType.SYNC:
+            self._sender.answer_sync(now)
+            return
+        job = self._budgets.plan_in_aborted(request, self._aborted.transaction(), now)
+        statement = job.statement
+        if request.executes:
+            self._execute(job, now)
+        elif statement is not NO_STATEMENT and (
+            request.too_long or statement.first_command() not in _ANSWERED
+        ):
+            self._refuse(job, FAILED, now)
+        elif request.binds is not None:
+            self._names.note_request(request, job.prepared)
+            self._stream.write(messages.BIND_COMPLETE)
+        elif request.uses_portal is not None:
+            self._stream.write(messages.NO_DATA)
+        else:
+            # Close, and the Parse or Describe of a command above. Names outlive the transaction.
+            self._sender.send(job, data, NO_INJECTION, None, now)
+
+    def _roll_back(self, transaction: Transaction, now: float) -> None:
+        state = self._state
+        skipping = state.is_skipping()
+        status = FAILED if skipping or state.block() is Block.FAILED else IN_BLOCK
+        self._aborted.open(transaction, self._error(transaction, now), status)
+        self._context.tally.transactions_rolled_back += 1
+        self._budgets.note_transaction_end(False)
+        self._reporter.log(
+            "rolled back an idle transaction",
+            tenant=self._budgets.series_of(transaction).tenant,
+            route=self._budgets.route_of(transaction),
+            request_id=transaction.request_id,
+        )
+        self._sender.send_own(_ROLL_BACK, Purpose.ROLL_BACK, now)
+        if skipping:
+            state.note_refused_batch()
+        self._reader.read_again()  # a message at a time, from here on
+
+    def _execute(self, job: Job, now: float) -> None:
+        commands, done = job.statement.commands, 0
+        # Django leaves its outer block without an exception if one of these fails.
+        while done < len(commands) and commands[done] in _SAVEPOINT_COMMANDS:
+            self._stream.write(_TAGS[commands[done]])
+            self._aborted.set_status(IN_BLOCK)
+            done += 1
+        rest = commands[done:]
+        # `commands` is cut short, so with that many we cannot vouch for them all.
+        if len(commands) == MAX_COMMANDS or (rest != (Command.ROLLBACK,) and (rest or not done)):
+            self._refuse(job, IDLE if rest[:1] == (Command.COMMIT,) else FAILED, now)
+            return
+        self._reporter.count(job, OK, now, now)
+        self._idle.note_activity(now)
+        if job.request.simple:
+            self._names.forget_unnamed()
+        if rest:
+            self._stream.write(_TAGS[Command.ROLLBACK])
+            self._aborted.close()
+            self._names.forget_portals()
+        if rest and job.statement.in_block_after:
+            self._chain(job, now)
+        elif job.request.simple:
+            self._sender.answer_sync(now)
+
+    def _chain(self, job: Job, now: float) -> None:
+        begin = self._aborted.begin()
+        self._sender.send_own(Sql((begin,)), Purpose.BEGIN_AGAIN, now)
+        self._state.note_own_begin(begin)
+        self._budgets.begin_chained(job.statement, now)
+        self._admission.owe()
+        if job.request.simple:
+            self._stream.write(messages.READY[IN_BLOCK])
+
+    def _refuse(self, job: Job, status: int, now: float) -> None:
+        self._aborted.set_status(status)
+        self._sender.refuse(job, Failure(self._aborted.error(), EXPIRED), None, now)
+        if status == IDLE:
+            self._aborted.close()
+
+    def _error(self, transaction: Transaction, now: float) -> bytes:
+        detail = self._detail(transaction, now)
+        return errors.error(errors.QUERY_CANCELED, wording.STATEMENT_TIMEOUT, detail)
+
+    def _detail(self, transaction: Transaction, now: float) -> str:
+        tenant = (transaction.rule or self._budgets.rule()).tenant
+        return wording.rolled_back(transaction, tenant, self._budgets.route_of(transaction), now)
+
+
+def starts_with_rollback(request: Request) -> bool:
+    """A Query that starts with ROLLBACK and goes on. The server can take that from here."""
+    commands = request.statement.commands
+    return request.simple and len(commands) > 1 and commands[0] is Command.ROLLBACK

@@ -1,0 +1,249 @@
+"""Decides whether a request is sent now, held, or refused. It changes nothing.
+
+Requests without a budget flow as they come. Around one that has a budget there is one batch in
+the server at a time. So the transaction status is known when our SQL is chosen, the budget is
+worked out when its turn comes, and a cancel cannot reach a neighbour.
+"""
+
+from math import inf
+from typing import Final
+
+from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_queue import Copy
+from pgdeadline.protocol.request import NO_STATEMENT
+from pgdeadline.protocol.server_state import ServerState
+from pgdeadline.session import wording
+from pgdeadline.session.admission import Admission
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend, Context
+from pgdeadline.session.execution import NO_INJECTION, Execution, Failure, Injection, Purpose, Queue
+from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.job import Job
+from pgdeadline.session.opt_out import sets_timeout
+from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED
+from pgdeadline.session.waiting import Hold, Reason, Waiting
+from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.sql.statement import Command, Kind, SetLocal
+
+MAX_IN_FLIGHT: Final = 10_000  # further requests wait in the client's socket
+_JUST_AFTER: Final = 1e-6  # at the floor itself it has not yet expired
+_INSTANT: Final = (Command.BEGIN, Command.SAVEPOINT, Command.RELEASE)
+_FEW: Final = 8
+
+Decision = Injection | Hold | Failure  # send it with this SQL of ours, hold it, or refuse it
+
+
+class Scheduler:
+    def __init__(
+        self,
+        context: Context,
+        backend: Backend,
+        queue: Queue,
+        state: ServerState,
+        names: PreparedNames,
+        budgets: Budgets,
+        injector: TimeoutInjector,
+        admission: Admission,
+        watchdog: Watchdog,
+        waiting: Waiting,
+    ) -> None:
+        self._context = context
+        self._backend = backend
+        self._queue = queue
+        self._state = state
+        self._names = names
+        self._budgets = budgets
+        self._injector = injector
+        self._admission = admission
+        self._watchdog = watchdog
+        self._waiting = waiting
+
+    def decide(self, job: Job, now: float) -> Decision:
+        queue, retry, budget = self._queue, self._waiting.retry(), job.budget
+        left = inf if budget is None else budget.left(job.start_time, now)
+        if self._may_refuse_now():
+            refusal = self._refusal(job, left, now)
+            if refusal is not None:
+                return refusal
+        if self._watchdog.is_cancel_in_flight():
+            return Hold(Reason.CANCEL, self._expiry(job, False) if queue.is_empty() else inf)
+        if retry is not None and now < retry.at and queue.is_empty():
+            return Hold(Reason.BACKOFF, retry.at)
+        needs_slot = self._admission.is_needed_by(job)
+        reason = self._reason_to_wait(job, needs_slot)
+        if reason is not None:
+            hold = self._hold_for_replies(reason, job, now)
+            if hold is not None:
+                return hold
+        if needs_slot and not self._admission.has_slots_for(job):
+            return Hold(Reason.SLOT, min(self._admission.gives_up_at(), self._expiry(job, True)))
+
+        injection = self._injector.plan(job, left, retry is None or not retry.without_limits)
+        if queue.is_empty():
+            return Hold(Reason.QUESTION, inf, injection) if injection.goes_alone else injection
+        if injection.goes_alone or self._injector.needs_unread_row(injection):
+            hold = self._hold_for_replies(Reason.OWN_LIMITS, job, now)
+            if hold is not None:
+                return hold
+            if injection.goes_alone:
+                return NO_INJECTION
+        return injection
+
+    def _may_refuse_now(self) -> bool:
+        """An earlier batch may yet end the transaction, and a COPY takes no failing statement."""
+        last = self._queue.last()
+        return last is None or not (
+            self._queue.owes_ready()
+            or self._is_behind_own_request()
+            or last.subject.job.statement.copy_in
+        )
+
+    def _refusal(self, job: Job, left: float, now: float) -> Failure | None:
+        request, statement, budget = job.request, job.statement, job.budget
+        earlier = self._waiting.refusal()
+        if earlier is not None and not (
+            earlier.outcome == CLIENT_CANCEL and statement.kind is Kind.CLEANUP
+        ):
+            return earlier
+        if request.too_long:
+            return Failure(wording.TOO_LONG, ERROR)
+        if budget is not None and left < budget.rule.floor and statement is not NO_STATEMENT:
+            return Failure(wording.expired(job, budget, left), EXPIRED)
+        if not self._names.has_room(request, statement):
+            return Failure(wording.TOO_MANY_NAMES, ERROR)
+        if self._is_stuck_behind_overdue_work() and statement.kind is not Kind.CLEANUP:
+            return Failure(wording.BEHIND_OVERDUE_WORK, EXPIRED)
+        return self._admission.refusal(job, now)
+
+    def _is_stuck_behind_overdue_work(self) -> bool:
+        """Some poolers run nothing until a Sync, which the refusal lets through."""
+        first = self._queue.first()
+        return (
+            first is not None
+            and self._watchdog.cancels_landed() >= 2
+            and first.subject.job.statement.set_local is SetLocal.ANYWHERE
+        )
+
+    def _expiry(self, job: Job, timeout_runs: bool) -> float:
+        """When it will have too little left to start."""
+        budget = job.budget
+        if budget is None or job.statement is NO_STATEMENT:
+            return inf
+        timeout_at = job.start_time + budget.timeout if timeout_runs else inf
+        return min(timeout_at, budget.transaction.due) - budget.rule.floor + _JUST_AFTER
+
+    def _hold_for_replies(self, reason: Reason, job: Job, now: float) -> Hold | None:
+        """Some servers ignore Flush. So a wait that rests on one has a timer, and then gives None.
+
+        That timer is the earlier statement's, or else this one's deadline, or else give_up_after.
+        """
+        if not self._may_refuse_now():
+            return Hold(reason)
+        expiry = self._expiry(job, False)
+        if reason is Reason.PIPELINE_FULL or self._watchdog.due() < inf or expiry < inf:
+            return Hold(reason, expiry)
+        until = self._waiting.held_since(now) + self._context.give_up_after
+        return Hold(reason, until) if now < until else None
+
+    def _is_behind_own_request(self) -> bool:
+        last = self._queue.last()
+        return last is not None and (
+            last.subject.alone_for is not None
+            or (last.purpose is not None and last.purpose is not Purpose.END_WRAPPER)
+        )
+
+    def _reason_to_wait(self, job: Job, needs_slot: bool) -> Reason | None:
+        queue = self._queue
+        exchange = queue.last()
+        if exchange is None:
+            return None
+        last = exchange.subject
+        if self._is_behind_own_request():
+            return Reason.OWN_REQUEST
+        if queue.size() >= MAX_IN_FLIGHT:
+            return Reason.PIPELINE_FULL
+        if last.job.request.executes and last.job.statement.copy_in:
+            ended = queue.copy() is Copy.ENDED and not queue.has_syncs_in_copy()
+            if not (ended and last.job.observe_only and queue.is_unflushed()):
+                return Reason.COPY
+        if job.statement is not NO_STATEMENT and last.job.observe_only != job.observe_only:
+            return Reason.BUDGET
+        # Waiting would take a Flush of ours, and where we only observe we add nothing.
+        if last.job.observe_only and queue.is_unflushed() and not self._has_limits(job):
+            return None
+        if self._may_change_meaning(last, job):
+            return Reason.MEANING
+        if not last.job.observe_only and (
+            job.is_commit() or (last.job.is_commit() and job.statement is not NO_STATEMENT)
+        ):
+            return Reason.COMMIT
+        if needs_slot or job.request.too_long:
+            return Reason.ANSWER_IN_ORDER
+        if queue.owes_ready():
+            return self._reason_behind_batch(last, job)
+        return self._reason_within_batch(last, job)
+
+    def _may_change_meaning(self, last: Execution, job: Job) -> bool:
+        earlier, between_batches = last.job.statement, self._queue.owes_ready()
+        if between_batches and self._names.is_unsettled(job.request):
+            return True
+        if not last.job.request.executes or job.statement is NO_STATEMENT:
+            return False
+        # If it fails short of its COMMIT or ROLLBACK, the transaction and its limits go on.
+        enforced = last.transaction is not None and last.transaction.enforced()
+        if earlier.ends_transaction and enforced:
+            return True
+        opts_out = sets_timeout(earlier) and not self._budgets.rule().plain
+        return (
+            (earlier.changes_dialect and between_batches)
+            or bool(earlier.prepares or earlier.deallocates)
+            or (opts_out and not last.job.observe_only)
+        )
+
+    def _reason_behind_batch(self, last: Execution, job: Job) -> Reason | None:
+        if self._has_limits(job) or last.in_timed_batch:
+            return Reason.BUDGET
+        if self._admission.has_asked():
+            return Reason.MEANING  # the batch may end the transaction that has the slot
+        # Behind a pooler a cancel needs our link alive, and then only one batch can be stopped.
+        return Reason.BUDGET if self._backend.is_pooled() and not job.observe_only else None
+
+    def _reason_within_batch(self, last: Execution, job: Job) -> Reason | None:
+        earlier, budget = last.job, job.budget
+        first_ddl = earlier.statement.kind is Kind.UTILITY and not last.was_in_block
+        if first_ddl and last.data is not None and job.request.kinds != b"S":
+            return Reason.MAY_BE_RETRIED
+        if job.statement is NO_STATEMENT:
+            return None
+        if self._queue.size() <= _FEW and all(map(_is_instant, self._queue.subjects())):
+            # A Sync of ours goes ahead of a FunctionCall, and would end the skip after an error.
+            follows = budget is not None or not last.in_timed_batch
+            return None if follows and job.request.kinds != b"F" else Reason.BUDGET
+        if earlier.budget is None:
+            timed = self._has_limits(job) or last.in_timed_batch
+            return Reason.BUDGET if timed else None
+        # A cancel meant for the one ahead can land on this one. That is no matter if it fails the
+        # same transaction and the server's own timer makes it rare, or if it is the same work.
+        shares_fate = (
+            budget is not None
+            and budget.transaction.due >= earlier.budget.transaction.due
+            and earlier.request.executes
+            and job.request.executes
+            and earlier.statement.set_local is SetLocal.ANYWHERE
+            and job.statement.set_local is SetLocal.ANYWHERE
+            and (last.limits()[0] != 0 or earlier.prepared is job.prepared)
+        )
+        return None if shares_fate else Reason.BUDGET
+
+    def _has_limits(self, job: Job) -> bool:
+        """Whether it has a budget, or needs SQL of ours."""
+        return (
+            job.budget is not None
+            or job.application_name != b""
+            or self._injector.has_limits_in_force()
+        )
+
+
+def _is_instant(execution: Execution) -> bool:
+    statement = execution.job.statement
+    return statement is NO_STATEMENT or statement.first_command() in _INSTANT

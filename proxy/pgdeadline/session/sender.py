@@ -1,0 +1,288 @@
+"""Carries out decisions: sends a request with our SQL, refuses it, or sends SQL of ours alone.
+
+It tells each owner of state what has been sent.
+"""
+
+import re
+from typing import Final
+
+from pgdeadline.protocol import own_sql
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_stream import ReplyStream
+from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.protocol.server_state import Block, ServerState
+from pgdeadline.session import retries
+from pgdeadline.session.aborted import AbortedTransaction
+from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend, Context
+from pgdeadline.session.execution import (
+    NO_INJECTION,
+    Execution,
+    Failure,
+    Injection,
+    Purpose,
+    Queue,
+    Retry,
+)
+from pgdeadline.session.idle import IdleTimers
+from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.job import NO_JOB, Job
+from pgdeadline.session.reporter import Reporter
+from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.sql.statement import Command
+from pgdeadline.wire import errors, messages, quick
+
+_COMMIT: Final = quick.query(b"COMMIT")  # which rolls a failed block back, without complaint
+_ROLLBACK: Final = quick.query(b"ROLLBACK")
+_COMMENTS: Final = rb"(?:[\s;]|/\*[ -)+-.0-~]*+\*/)*+"  # ASCII only, so positions stay the same
+_TRANSACTION_COMMAND: Final = re.compile(_COMMENTS + rb"([\w\s,]++)" + _COMMENTS)
+
+
+class Sender:
+    def __init__(
+        self,
+        context: Context,
+        backend: Backend,
+        queue: Queue,
+        stream: ReplyStream,
+        state: ServerState,
+        names: PreparedNames,
+        parameters: Parameters,
+        budgets: Budgets,
+        injector: TimeoutInjector,
+        watchdog: Watchdog,
+        aborted: AbortedTransaction,
+        idle: IdleTimers,
+        reporter: Reporter,
+    ) -> None:
+        self._context = context
+        self._backend = backend
+        self._queue = queue
+        self._stream = stream
+        self._state = state
+        self._names = names
+        self._parameters = parameters
+        self._budgets = budgets
+        self._injector = injector
+        self._watchdog = watchdog
+        self._aborted = aborted
+        self._idle = idle
+        self._reporter = reporter
+        self._commit_in_flight = False
+
+    def may_be_committing(self) -> bool:
+        """An explicit COMMIT counts until all that was pipelined with it has been answered."""
+        return self._commit_in_flight and not self._queue.is_empty()
+
+    def send(
+        self, job: Job, data: bytes, injection: Injection, attempt: Retry | None, now: float
+    ) -> None:
+        queue, state, request = self._queue, self._state, job.request
+        self._commit_in_flight = job.is_commit() or self.may_be_committing()
+        execution = self._execution(job, injection, now)
+        if job.request.executes:
+            ends = job.starts_by_ending_transaction()
+            execution.transaction = self._budgets.transaction() if ends else job.transaction
+        if retries.is_worth_keeping(job, injection, len(data)) and not state.has_work():
+            execution.data, execution.lone_begin = data, state.lone_begin()
+            execution.rows_before = self._stream.rows_passed()
+        execution.attempt = attempt
+        self._watch_if_first(execution)
+
+        if self._aborted.is_open() and request.executes:
+            # Its ROLLBACK needs something to roll back. If the Query fails, we roll back again.
+            execution.transaction = self._aborted.transaction()
+            queue.send(quick.query(self._aborted.begin()), b"Q", execution, Purpose.BEGIN_AGAIN)
+            self._aborted.close()
+        if injection.sql is not None:
+            self._send_ahead(execution, injection.sql, request)
+        if self._names.must_close_unnamed(request) and not self._backend.replication:
+            queue.send(own_sql.CLOSE_UNNAMED, b"C", execution, Purpose.CLOSE_UNNAMED)
+        queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
+        if request.streams:
+            queue.begin_stream()
+        if injection.wraps and not job.statement.copy_in:
+            queue.send(_COMMIT, b"Q", execution, Purpose.END_WRAPPER)
+
+        execution.name_change = self._names.note_request(request, job.prepared)
+        self._note_injection(injection)
+        self._budgets.note_sent(job, now)
+        state.note_request(request, job.statement, job.text)
+        if injection.sql is not None:
+            state.note_own_execute()
+        if request.executes:
+            self._note_statement(job, injection)
+
+    def add_sync(self) -> None:
+        """The client's Sync joins the statement before it, which is still unanswered."""
+        self._queue.add_sync()
+        self._state.note_sync()
+        self._budgets.note_sync()
+
+    def refuse(self, job: Job, failure: Failure, attempt: Retry | None, now: float) -> None:
+        """Fails a request without running it, just as an error from the server would have."""
+        state, request = self._state, job.request
+        self._injector.note_sent(NO_INJECTION)
+        if state.in_block() and request.executes and self._queue.is_empty():
+            self._budgets.keep_transaction(job.transaction)
+        # The client has seen the Parse of an earlier attempt succeed.
+        replaces = request.replaces_unnamed() and not (attempt is not None and attempt.replies_had)
+        if not (state.is_batch_open() or state.block() is Block.OPEN):
+            if replaces:
+                self._names.forget_unnamed()
+            self.count_refusal(job, failure, now)
+            self._stream.write(failure.error)
+            if request.synced:
+                self.answer_sync(now)
+            else:
+                state.note_refused_batch()
+            return
+        execution = self._execution(job, NO_INJECTION, now)
+        execution.refusal = failure
+        self._watch_if_first(execution)
+        if request.type is RequestType.QUERY:
+            data, kinds = own_sql.FAILING_QUERY, b"Q"
+        else:
+            data, kinds = own_sql.failing_parse(self._names)
+            if request.synced:
+                data, kinds = data + messages.SYNC, kinds + b"S"
+        self._queue.send(data, kinds, execution, Purpose.FAIL)
+        if replaces:
+            execution.name_change = self._names.note_refused_unnamed()
+        if request.synced:
+            state.note_sync()
+        else:
+            state.note_failed_batch(state.in_block())
+
+    def count_refusal(self, job: Job, failure: Failure, now: float) -> None:
+        code = errors.read_fields(failure.error)[errors.CODE].decode()
+        self._reporter.count(job, failure.outcome, job.start_time, now, code)
+        self._idle.note_activity(now)
+
+    def answer_sync(self, now: float) -> None:
+        """With the server's help only if it has a batch to end."""
+        if self._state.is_batch_open():
+            execution = self._execution(NO_JOB, NO_INJECTION, now)
+            self._watch_if_first(execution)
+            self._queue.send(messages.SYNC, b"S", execution, None)
+        else:
+            status = self._aborted.status_for_client(self._state.status())
+            self._stream.write(self._parameters.catch_up(False) + messages.READY[status])
+        self._state.note_sync()
+        self._budgets.note_sync()
+
+    def ask(self, job: Job, injection: Injection, now: float) -> None:
+        """Sends SQL whose answer the request needs, on that request's clock."""
+        assert injection.sql is not None
+        state = self._state
+        execution = self._execution(job, injection, now)
+        execution.alone_for = injection.purpose
+        self._watch_if_first(execution)
+        self._note_injection(injection)
+        as_query = job.request.type is RequestType.QUERY
+        if as_query and (state.in_block() or not state.has_executed()):
+            self._send_query(execution, injection.sql, injection.purpose)
+        else:
+            self._send_alone(execution, injection.sql, injection.purpose, state.is_sync_harmless())
+
+    def send_own(self, sql: Sql, purpose: Purpose, now: float) -> None:
+        """Transaction control that no request is waiting for. It ends the client's open batch."""
+        execution = self._execution(NO_JOB, NO_INJECTION, now)
+        execution.alone_for = purpose
+        self._watch_if_first(execution)
+        if self._state.is_batch_open():
+            self.sync(execution, Purpose.SYNC)
+        self._send_alone(execution, sql, purpose, True)
+        self._injector.note_undone()
+        self._watchdog.expect_quick_answer(now)
+
+    def sync(self, execution: Execution, purpose: Purpose) -> None:
+        self._queue.send(messages.SYNC, b"S", execution, purpose)
+        self._state.note_sync()
+
+    def end_wrapper(self, execution: Execution, commit: bool) -> None:
+        self._queue.send(_COMMIT if commit else _ROLLBACK, b"Q", execution, Purpose.END_WRAPPER)
+
+    def catch_late_timer(self, execution: Execution, in_block: bool) -> None:
+        """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
+        injection = self._injector.plan_restore() if in_block else NO_INJECTION
+        if injection.sql is None:
+            self.sync(execution, Purpose.CATCH_LATE_TIMER)
+        else:
+            self._note_injection(injection)
+            self._send_alone(execution, injection.sql, Purpose.CATCH_LATE_TIMER, True)
+
+    def _execution(self, job: Job, injection: Injection, now: float) -> Execution:
+        execution = Execution(job, now)
+        execution.injection, execution.was_in_block = injection, self._state.in_block()
+        execution.was_in_batch = self._state.is_batch_open()
+        last = self._queue.last()
+        execution.in_timed_batch = (
+            job.budget is not None
+            or injection.sql is not None
+            or (last is not None and last.subject.in_timed_batch)
+        )
+        return execution
+
+    def _watch_if_first(self, execution: Execution) -> None:
+        if self._queue.is_empty():
+            self._watchdog.watch(execution, execution.job.start_time or execution.sent_at)
+
+    def _send_ahead(self, execution: Execution, sql: Sql, request: Request) -> None:
+        if request.type is RequestType.QUERY:
+            self._queue.send(own_sql.as_query(sql), b"Q", execution, Purpose.SET_LIMITS)
+        elif request.type is RequestType.FUNCTION_CALL:
+            self._send_alone(execution, sql, Purpose.SET_LIMITS, True)
+        else:
+            data, kinds = own_sql.as_extended(sql, self._names, request)
+            self._queue.send(data, kinds, execution, Purpose.SET_LIMITS)
+            if not request.synced and not execution.was_in_block:
+                self._queue.send_flush()  # the next of the batch may need our row
+
+    def _send_alone(self, execution: Execution, sql: Sql, purpose: Purpose, sync: bool) -> None:
+        if self._backend.replication:
+            self._send_query(execution, sql, purpose)
+            return
+        waiting = None if execution.alone_for is None else execution.job.request
+        data, kinds = own_sql.as_extended(sql, self._names, waiting)
+        if sync:
+            self._queue.send(data + messages.SYNC, kinds + b"S", execution, purpose)
+            self._state.note_sync()
+        else:
+            self._queue.send(data, kinds, execution, purpose)
+            self._queue.flush()
+
+    def _send_query(self, execution: Execution, sql: Sql, purpose: Purpose) -> None:
+        self._queue.send(own_sql.as_query(sql), b"Q", execution, purpose)
+        self._state.note_sync()
+
+    def _note_injection(self, injection: Injection) -> None:
+        self._injector.note_sent(injection)
+        if injection.application_name:
+            self._parameters.hide_application_name(injection.application_name)
+
+    def _note_statement(self, job: Job, injection: Injection) -> None:
+        statement, budget, tally = job.statement, job.budget, self._context.tally
+        if statement.ends_transaction or statement.first_command() is Command.ROLLBACK_TO:
+            self._injector.note_undone()
+        if statement.tags is not None and statement.tags.problem is not None:
+            tally.bad_tags += 1
+        if budget is not None and not injection.limits[1] and budget.has_lock_budget():
+            tally.lock_budgets_skipped += Command.OTHER in statement.commands
+
+
+def _without_deadline_comment(job: Job, data: bytes) -> bytes:
+    """Before Postgres 16 each text of a BEGIN, with its comment, is a row of pg_stat_statements.
+
+    So the comments around a bare transaction command become spaces, which the server trims.
+    """
+    statement, text = job.statement, job.request.text
+    if statement.takes_snapshot or statement.tags is None or statement.tags.deadline is None:
+        return data
+    match = _TRANSACTION_COMMAND.fullmatch(text) if len(text) < 4096 else None
+    if match is None or job.observe_only or statement.commands in ((), (Command.OTHER,)):
+        return data
+    bare = (b" " * match.start(1) + match[1]).ljust(len(text))
+    return data.replace(text + b"\0", bare + b"\0", 1)
