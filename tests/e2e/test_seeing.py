@@ -111,3 +111,23 @@ def test_without_a_proxy_one_line_says_so(command):
     assert (done.returncode, done.stdout) == (1, "")
     [line] = done.stderr.splitlines()
     assert "no proxy answers at 127.0.0.1:" in line
+
+
+def test_the_debug_level_traces_messages_without_their_values(postgres, start_proxy):
+    proxy = start_proxy(postgres, "--log-level", "debug")
+    with proxy.connect() as connection:
+        pid = connection.info.backend_pid
+        connection.execute("SELECT 'secret', %s /*timeout='5s'*/", ["secret"])
+        with pytest.raises(psycopg.errors.InvalidTextRepresentation):
+            connection.execute("SELECT 'secret'::int")
+    lines = [json.loads(line) for line in proxy.log().splitlines()]
+    trace = "\n".join(line["message"] for line in lines if line.get("backend_pid") == pid)
+    for expected in [
+        "client>proxy Parse",
+        "proxy holds the next request: question",
+        "proxy>server Execute",
+        "server>proxy DataRow",
+        "proxy>client ErrorResponse code=22P02",
+    ]:
+        assert expected in trace
+    assert "secret" not in proxy.log() and postgres.password not in proxy.log()

@@ -30,7 +30,6 @@ Purpose = TypeVar("Purpose")
 
 # In place of a type byte: a Close that any number of ReadyForQuery messages may precede.
 _MARKER: Final = ord("m")
-_MARKED: Final = messages.SYNC + messages.Close.build(kind=b"P", name=b"pgdeadline") + messages.SYNC
 
 _UNEXPECTED: Final = 0
 _MEANWHILE: Final = 1
@@ -260,7 +259,8 @@ class ReplyQueue(Generic[Subject, Purpose]):
             return False
         self._syncs_in_copy = self._readies_owed = 0
         self._exchanges.clear()
-        self.send(_MARKED, bytes([_MARKER, SYNC]), subject, purpose)
+        close = messages.Close.build(kind=b"P", name=b"pgdeadline")
+        self.send(messages.SYNC + close + messages.SYNC, bytes([_MARKER, SYNC]), subject, purpose)
         return True
 
     def _begin_copy(self, exchange: Exchange[Subject, Purpose]) -> None:

@@ -96,7 +96,7 @@ class Ending:
         job = self._running()
         # Enforcing would stop it here. Past its budget, it is counted for that.
         observed = job.rule is not None and job.rule.mode is Mode.OBSERVE and not job.is_commit()
-        if observed and job.series is not None and now < due_time(job, self._watchdog.started()):
+        if observed and now < due_time(job, self._watchdog.started()) and job.series is not None:
             job.series.would_stop += 1
         self._count_unfinished(DISCONNECT, now)
         self.stop_orphan(now)

@@ -175,17 +175,17 @@ class Sender:
 
     def ask(self, job: Job, injection: Injection, now: float) -> None:
         """Sends SQL whose answer the request needs, on that request's clock."""
-        assert injection.sql is not None
-        state = self._state
+        state, sql = self._state, injection.sql
+        assert sql is not None
         execution = self._execution(job, injection, now)
         execution.alone_for = injection.purpose
         self._watch_if_first(execution)
         self._note_injection(injection)
         as_query = job.request.type is RequestType.QUERY
         if as_query and (state.in_block() or not state.has_executed()):
-            self._send_query(execution, injection.sql, injection.purpose)
+            self._send_query(execution, sql, injection.purpose)
         else:
-            self._send_alone(execution, injection.sql, injection.purpose, state.is_sync_harmless())
+            self._send_alone(execution, sql, injection.purpose, state.is_sync_harmless())
 
     def send_own(self, sql: Sql, purpose: Purpose, now: float) -> None:
         """Transaction control that no request is waiting for. It ends the client's open batch."""
@@ -208,11 +208,12 @@ class Sender:
     def catch_late_timer(self, execution: Execution, in_block: bool) -> None:
         """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
         injection = self._injector.plan_restore() if in_block else NO_INJECTION
-        if injection.sql is None:
+        sql = injection.sql
+        if sql is None:
             self.sync(execution, Purpose.CATCH_LATE_TIMER)
         else:
             self._note_injection(injection)
-            self._send_alone(execution, injection.sql, Purpose.CATCH_LATE_TIMER, True)
+            self._send_alone(execution, sql, Purpose.CATCH_LATE_TIMER, True)
 
     def _execution(self, job: Job, injection: Injection, now: float) -> Execution:
         execution = Execution(job, now)
