@@ -14,7 +14,7 @@ from pgdeadline.session.execution import Execution, Queue
 from pgdeadline.session.job import Job
 from pgdeadline.wire import messages
 
-_REPEAT_AFTER: Final = (0.02, 0.04, 0.08, 0.16, 0.25)
+_REPEAT_AFTER: Final = [0.02, 0.04, 0.08, 0.16, 0.25]
 # The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
 _TIMER_SLACK: Final = 0.0035
 # A cancel that is being worked on gets this many times give_up_after. Pgpool takes 1 s a node.
@@ -100,7 +100,7 @@ class Watchdog:
         if self._cancel is not Cancel.IN_FLIGHT:
             self._cancel, self._give_up_at = Cancel.NONE, inf
         budget = None if execution is None else execution.job.budget
-        if execution is None or budget is None:
+        if execution is None or budget is None or execution.refusal is not None:
             return
         due = self._due = self._cancel_at = min(started + budget.timeout, budget.transaction.due)
         limit, statement = execution.limits()[0], execution.job.statement
