@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from pgdeadline.net import upstream as module
 from pgdeadline.net.config import Address, Upstream
 from pgdeadline.net.liveness import tune_socket
-from pgdeadline.net.upstream import Connector, Route, UpstreamError
+from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from tests.support import wire
 
 PEM = serialization.Encoding.PEM
@@ -58,9 +58,9 @@ def never():
 
 
 async def converse(dialler, user="trust_user", **options):
-    """Logs in, and returns the route and all that the server said."""
+    """Logs in, and returns the destination and all that the server said."""
     reader = asyncio.StreamReader()
-    transport, route = await dialler.connect(
+    transport, destination = await dialler.connect(
         lambda: asyncio.StreamReaderProtocol(reader), **options
     )
     with contextlib.closing(transport):
@@ -72,7 +72,7 @@ async def converse(dialler, user="trust_user", **options):
             said += await reader.readuntil(b"Z\0\0\0\5I")
         else:
             said += await reader.read(1000)
-    return route, said
+    return destination, said
 
 
 def uses_tls(dialler, *addresses, **options):
@@ -81,9 +81,9 @@ def uses_tls(dialler, *addresses, **options):
             resolve_to(*addresses)
         return await converse(dialler, **options)
 
-    route, said = uvloop.run(scenario())
-    assert f"tls={str(route.tls).lower()}".encode() in said
-    return route.tls
+    destination, said = uvloop.run(scenario())
+    assert f"tls={str(destination.tls).lower()}".encode() in said
+    return destination.tls
 
 
 @contextlib.asynccontextmanager
@@ -198,9 +198,9 @@ def test_client_certificates_and_falling_back(start_postgres, save, defaults):
         dialler = connector(server.port, sslmode)
         refused, said = uvloop.run(converse(dialler, user))
         assert b"28000" in said and dialler.can_fall_back(refused)
-        route, said = uvloop.run(converse(dialler, user, fallback=True))
-        assert b"tls=" in said and route.tls != refused.tls
-        assert not dialler.can_fall_back(route)
+        destination, said = uvloop.run(converse(dialler, user, fallback=True))
+        assert b"tls=" in said and destination.tls != refused.tls
+        assert not dialler.can_fall_back(destination)
 
 
 @pytest.mark.parametrize(
@@ -209,12 +209,12 @@ def test_client_certificates_and_falling_back(start_postgres, save, defaults):
      ("allow", "/run/pg", False)],
 )  # fmt: skip
 def test_no_other_way_to_fall_back_on(sslmode, host, tls):
-    assert not connector(1, sslmode, host).can_fall_back(Route(Address(host, 1), tls))
+    assert not connector(1, sslmode, host).can_fall_back(Destination(Address(host, 1), tls))
 
 
 def test_loopback_means_loopback_tcp():
     hosts = ["127.0.0.9", "::1", "::ffff:127.0.0.1", "192.0.2.1", "2001:db8::1", "/tmp"]
-    assert [host for host in hosts if Route(Address(host, 1), False).loopback] == hosts[:3]
+    assert [host for host in hosts if Destination(Address(host, 1), False).loopback] == hosts[:3]
 
 
 def test_unusable_files_name_the_cause(save):
@@ -287,12 +287,12 @@ def test_names_are_resolved_afresh_but_a_cancel_goes_where_the_session_went():
             resolve_to("127.0.0.2", "127.0.0.1")
             with socket.socket() as deaf:
                 deaf.bind(("127.0.0.2", port))
-                session, route = await dialler.connect(asyncio.Protocol)
-                assert route == Route(Address("127.0.0.1", port), tls=True)
+                session, destination = await dialler.connect(asyncio.Protocol)
+                assert destination == Destination(Address("127.0.0.1", port), tls=True)
                 resolve_to("127.0.0.2")
                 with pytest.raises(UpstreamError, match=f"db.test:{port}: Connection refused"):
                     await dialler.connect(never)
-                cancel = await dialler.reconnect(route, asyncio.Protocol)
+                cancel = await dialler.reconnect(destination, asyncio.Protocol)
             numeric, _ = await connector(port, "require").connect(asyncio.Protocol)
             for transport in (session, cancel, numeric):
                 transport.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Final
 
-from pgdeadline.net.upstream import Connector, Route, UpstreamError
+from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from pgdeadline.session.tally import Tally
 from pgdeadline.wire import messages
 
@@ -22,7 +22,7 @@ class Handled(Enum):
     HERE = auto()
 
 
-Target = Route | Handled | None  # of a client's cancel; None if no session has its key
+Target = Destination | Handled | None  # of a client's cancel; None if no session has its key
 
 
 class _UntilClosed(asyncio.Protocol):
@@ -41,7 +41,11 @@ class Canceller:
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
 
     async def cancel(
-        self, route: Route, key: bytes, wanted: Callable[[], bool], leaves: Callable[[], bool]
+        self,
+        destination: Destination,
+        key: bytes,
+        wanted: Callable[[], bool],
+        leaves: Callable[[], bool],
     ) -> bool:
         """A cancel of the proxy's. False if it was sent and never answered, so it may yet land."""
         async with self._slots:
@@ -53,32 +57,32 @@ class Canceller:
                 self._tally.cancels_sent += sending
                 return sending
 
-            answered = await self._send(route, messages.CancelRequest.build(key=key), counted)
+            answered = await self._send(destination, messages.CancelRequest.build(key=key), counted)
             self._tally.cancels_failed += not answered
             return answered is not False
 
-    async def after_reset(self, route: Route, key: bytes) -> None:
+    async def after_reset(self, destination: Destination, key: bytes) -> None:
         """Stops a backend whose connection we have dropped, and so cannot watch."""
         for delay in _AFTER_RESET:
             await asyncio.sleep(delay)
-            if not await self.cancel(route, key, lambda: True, lambda: True):
+            if not await self.cancel(destination, key, lambda: True, lambda: True):
                 return
 
-    async def forward(self, route: Route | None, packet: bytes) -> None:
+    async def forward(self, destination: Destination | None, packet: bytes) -> None:
         """A client's own cancel, which waits for no slot."""
-        await self._send(route, packet, lambda: True)
+        await self._send(destination, packet, lambda: True)
 
     async def _send(
-        self, route: Route | None, packet: bytes, leaves: Callable[[], bool]
+        self, destination: Destination | None, packet: bytes, leaves: Callable[[], bool]
     ) -> bool | None:
         """Whether the server closed the socket, which says that it has acted. None if unreached."""
         protocol = _UntilClosed()
         try:
             async with asyncio.timeout(min(self._connect_timeout, _MAX_ANSWER_WAIT)):
-                if route is None:
+                if destination is None:
                     transport, _ = await self._connector.connect(lambda: protocol)
                 else:
-                    transport = await self._connector.reconnect(route, lambda: protocol)
+                    transport = await self._connector.reconnect(destination, lambda: protocol)
         except (UpstreamError, TimeoutError):
             return None
         try:

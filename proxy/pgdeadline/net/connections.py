@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from pgdeadline.net.cancel import Target
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode
 
@@ -59,7 +59,7 @@ class Connections:
             self._seats.remove(seat)
             self._leave(seat.tenant)
 
-    def opened(self, seat: Seat | None, key: bytes, route: Route) -> None:
+    def opened(self, seat: Seat | None, key: bytes, destination: Destination) -> None:
         """The seat's session has begun."""
 
     def greeted(self) -> None:

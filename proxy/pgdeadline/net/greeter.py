@@ -10,7 +10,7 @@ from typing import Final
 
 from pgdeadline.net.config import Config
 from pgdeadline.net.tls import ALPN, Certificate
-from pgdeadline.net.upstream import Connector, Route, UpstreamError, is_loopback
+from pgdeadline.net.upstream import Connector, Destination, UpstreamError, is_loopback
 from pgdeadline.observe.incidents import warn
 from pgdeadline.protocol.login import MAX_LOGIN_MESSAGE, Login, Startup
 from pgdeadline.protocol.password import PasswordLogin
@@ -168,14 +168,14 @@ class Greeter:
             raise
         self._tls = True
 
-    async def log_in(self, startup: Startup) -> tuple[Login, Route, Leg]:
+    async def log_in(self, startup: Startup) -> tuple[Login, Destination, Leg]:
         """A login that is refused is returned too, with the client already told."""
         if not self._tls:
             self._allow_plain()
         fallback = False
         while True:
-            server, route = await self._connect(fallback)
-            login = self._new_login(startup, route, server)
+            server, destination = await self._connect(fallback)
+            login = self._new_login(startup, destination, server)
             await self._converse(login, server)
             if login.ready:
                 await self.admit(login, server)
@@ -183,13 +183,13 @@ class Greeter:
             fallback = (
                 login.refused == errors.INVALID_AUTHORIZATION
                 and login.untouched
-                and self._connector.can_fall_back(route)
+                and self._connector.can_fall_back(destination)
             )
             if not fallback:
                 if login.problem:
                     warn("refused a connection", {"cause": login.problem})
                 self.client.write(login.to_client)
-                return login, route, server
+                return login, destination, server
             server.transport.abort()
 
     def _allow_plain(self) -> None:
@@ -202,8 +202,8 @@ class Greeter:
         problem = f"pgdeadline refuses logins without TLS, since {why}"
         raise Refused(errors.INVALID_AUTHORIZATION, problem, "Connect with sslmode=require.")
 
-    def _new_login(self, startup: Startup, route: Route, server: Leg) -> Login:
-        may_skip = self._may_skip_password(route)
+    def _new_login(self, startup: Startup, destination: Destination, server: Leg) -> Login:
+        may_skip = self._may_skip_password(destination)
         if not self._tls or self._certificate is None:
             return Login(startup, False, may_skip)
         tls = server.transport.get_extra_info("ssl_object")
@@ -212,11 +212,11 @@ class Greeter:
             return PasswordLogin(startup, may_skip, theirs, self._config.upstream.channel_binding)
         return Login(startup, True, may_skip, theirs == self._certificate.der)
 
-    async def _connect(self, fallback: bool) -> tuple[Leg, Route]:
+    async def _connect(self, fallback: bool) -> tuple[Leg, Destination]:
         server = Leg(self.client.stirred)
         try:
             async with asyncio.timeout(or_none(self._config.connect_timeout)):
-                _, route = await self._connector.connect(lambda: server, fallback=fallback)
+                _, destination = await self._connector.connect(lambda: server, fallback=fallback)
         except UpstreamError as error:
             raise Refused(errors.CANNOT_CONNECT_NOW, f"pgdeadline {error}") from None
         except TimeoutError:
@@ -224,7 +224,7 @@ class Greeter:
             problem = f"pgdeadline could not connect to Postgres at {address}: timed out"
             raise Refused(errors.CANNOT_CONNECT_NOW, problem) from None
         self.server = server
-        return server, route
+        return server, destination
 
     async def _converse(self, login: Login, server: Leg) -> None:
         client = self.client
@@ -246,7 +246,7 @@ class Greeter:
                 server.resume()
             await client.stir()
 
-    def _may_skip_password(self, route: Route) -> bool:
+    def _may_skip_password(self, destination: Destination) -> bool:
         """Whether this client could have made, by itself, the connection that we made for it."""
         if self._config.allow_passwordless:
             return True
@@ -256,7 +256,7 @@ class Greeter:
         if sock.family == socket.AF_UNIX:
             return _peer_uid(sock) == os.geteuid()
         peer = self.client.transport.get_extra_info("peername")
-        if not peer or not route.loopback or self._connector.upstream.sslcert:
+        if not peer or not destination.loopback or self._connector.upstream.sslcert:
             return False
         return is_loopback(peer[0])
 

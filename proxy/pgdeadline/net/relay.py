@@ -12,7 +12,7 @@ from typing import Final, Protocol, cast
 
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.liveness import has_vanished
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.observe.incidents import log_entry
 from pgdeadline.observe.tracing import SessionTrace, trace_session
 from pgdeadline.session.ending import Client, End
@@ -47,12 +47,12 @@ class Relay:
         self,
         host: Host,
         session: Session,
-        route: Route,
+        destination: Destination,
         client: asyncio.Transport,
         server: asyncio.Transport,
     ) -> None:
         self.session = session
-        self.route = route
+        self.destination = destination
         self.mark_commit: Callable[[bool], None] | None = None
         self._trace: SessionTrace | None = trace_session(session.backend_pid())
         self._host = host
@@ -230,7 +230,7 @@ class Relay:
     async def _cancel(self) -> None:
         session = self.session
         answered = await self._host.canceller.cancel(
-            self.route,
+            self.destination,
             session.key(),
             session.wants_cancel,
             lambda: session.cancel_leaves(monotonic()),
@@ -254,7 +254,7 @@ class Relay:
                     self._loop.call_later(_LINGER, transport.abort)
                 transport.close()
         if end is End.RESET_AND_CANCEL and self.session.key():
-            self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key()))
+            self._host.spawn(self._host.canceller.after_reset(self.destination, self.session.key()))
         self.session.on_slot_decided(None)
         self._host.ended(self)
 

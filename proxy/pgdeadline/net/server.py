@@ -234,19 +234,19 @@ class Proxy:
                     greeter.server.transport.abort()
 
     async def _log_in(self, greeter: "_CountingGreeter", startup: Startup) -> bool:
-        login, route, server = await greeter.log_in(startup)
+        login, destination, server = await greeter.log_in(startup)
         if not login.ready:
             return False
         client = greeter.client
         session = Session(self._context, login, time.monotonic())
-        relay = Relay(self, session, route, client.transport, server.transport)
+        relay = Relay(self, session, destination, client.transport, server.transport)
         if greeter.seat is not None:
             relay.mark_commit = greeter.seat.mark_commit
         self._relays.add(relay)
         self._seats[relay] = greeter.seat
         if session.key():
             self._by_key[session.key()] = relay
-        self._connections.opened(greeter.seat, session.key(), route)
+        self._connections.opened(greeter.seat, session.key(), destination)
         client.resume()
         server.resume()
         relay.report(session.tick)
@@ -277,7 +277,7 @@ class Proxy:
         session = relay.session
         unsent = session.has_only_unsent_work()
         relay.report(session.client_cancelled)
-        return Handled.HERE if unsent else relay.route
+        return Handled.HERE if unsent else relay.destination
 
 
 class _CountingGreeter(Greeter):

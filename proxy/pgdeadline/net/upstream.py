@@ -35,7 +35,7 @@ class _HandshakeError(UpstreamError):
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class Destination:
     """Where a connection really went: a numeric address or a socket folder."""
 
     address: Address
@@ -66,7 +66,7 @@ class Connector:
 
     async def connect(
         self, protocol_factory: ProtocolFactory, *, fallback: bool = False
-    ) -> tuple[asyncio.Transport, Route]:
+    ) -> tuple[asyncio.Transport, Destination]:
         """Open a connection that is ready for a startup packet.
 
         With `fallback`, `allow` asks for TLS and `prefer` does not. The factory is called once,
@@ -93,19 +93,23 @@ class Connector:
             except UpstreamError as error:
                 causes.append(str(error))
             else:
-                return transport, Route(address, tls, fallback)
+                return transport, Destination(address, tls, fallback)
         raise self._unreachable("; ".join(dict.fromkeys(causes)))
 
-    def can_fall_back(self, route: Route) -> bool:
-        """Whether a login that was refused on `route` may be tried again with `fallback`."""
-        if self._context is None or route.fallback:
+    def can_fall_back(self, destination: Destination) -> bool:
+        """Whether a login that `destination` refused may be tried again with `fallback`."""
+        if self._context is None or destination.fallback:
             return False
-        return self.upstream.sslmode == ("prefer" if route.tls else "allow")
+        return self.upstream.sslmode == ("prefer" if destination.tls else "allow")
 
-    async def reconnect(self, route: Route, protocol_factory: ProtocolFactory) -> asyncio.Transport:
-        """Dial the very server that `route` reached, as a CancelRequest must."""
+    async def reconnect(
+        self, destination: Destination, protocol_factory: ProtocolFactory
+    ) -> asyncio.Transport:
+        """Connect to the same server again, without a name lookup, as a CancelRequest must."""
         try:
-            transport, _ = await self._open(route.address, protocol_factory, route.tls, False, None)
+            transport, _ = await self._open(
+                destination.address, protocol_factory, destination.tls, False, None
+            )
         except UpstreamError as error:
             raise self._unreachable(str(error)) from None
         return transport

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Final
 
 from pgdeadline.net.connections import Seat
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.net.workers import commits
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
@@ -30,7 +30,7 @@ class Lease:
     place: int  # of its commit mark
     seat: Seat | None = None
     key: bytes = b""
-    route: Route | None = None
+    destination: Destination | None = None
 
 
 class Child:

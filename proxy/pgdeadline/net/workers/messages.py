@@ -3,7 +3,7 @@
 from typing import Any, Final, NamedTuple
 
 from pgdeadline.net.config import Config
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.observe.snapshot import RouteCounts, Snapshot
 from pgdeadline.policy.gate import Verdict
 from pgdeadline.policy.rule import Slots
@@ -89,7 +89,7 @@ class Admit(NamedTuple):
 class Opened(NamedTuple):
     seat: int
     key: bytes
-    route: Route
+    destination: Destination
 
 
 class Release(NamedTuple):

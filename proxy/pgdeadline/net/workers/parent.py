@@ -177,10 +177,12 @@ class Parent:
 
     def _stop_backend(self, lease: Lease) -> None:
         """Postgres does not notice a closed socket while it works."""
-        if lease.seat is None or lease.route is None:
+        if lease.seat is None or lease.destination is None:
             return
         if self._policies.for_login(lease.seat.user, lease.seat.database).mode is Mode.ENFORCE:
-            cancel = self._canceller.cancel(lease.route, lease.key, lambda: True, lambda: True)
+            cancel = self._canceller.cancel(
+                lease.destination, lease.key, lambda: True, lambda: True
+            )
             task = asyncio.create_task(cancel)
             self._cancels.add(task)
             task.add_done_callback(self._cancels.discard)
@@ -196,8 +198,8 @@ class Parent:
             case m.Admit():
                 child.lease(message.ticket)
                 self._spawn(self._admit(child, message))
-            case m.Opened(number, key, route):
-                child.leases[number].key, child.leases[number].route = key, route
+            case m.Opened(number, key, destination):
+                child.leases[number].key, child.leases[number].destination = key, destination
                 self._owners[key] = child
             case m.Release(number):
                 self._release(child, number)

@@ -21,7 +21,7 @@ from pgdeadline.net.connections import Connections, Seat, TooManyConnections
 from pgdeadline.net.reload import index
 from pgdeadline.net.server import MAX_STOP_TIME, Proxy
 from pgdeadline.net.status import Status
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.commits import marks_in
@@ -57,9 +57,9 @@ class _ParentsConnections(Connections):
         if seat is not None and seat in self._numbers:
             self._channel.send(m.Release(self._numbers.pop(seat)))
 
-    def opened(self, seat: Seat | None, key: bytes, route: Route) -> None:
+    def opened(self, seat: Seat | None, key: bytes, destination: Destination) -> None:
         if seat is not None:
-            self._channel.send(m.Opened(self._numbers[seat], key, route))
+            self._channel.send(m.Opened(self._numbers[seat], key, destination))
 
     def greeted(self) -> None:
         self._channel.send(m.Greeted())
