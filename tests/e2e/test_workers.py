@@ -155,7 +155,9 @@ def test_a_worker_drains_by_itself_and_is_replaced(server, start_proxy, log_in):
     wait_until(lambda: len(set(proxy.workers()) - set(workers)) == 2)
 
 
-def test_a_killed_workers_slots_and_places_are_freed(server, start_proxy, log_in, tmp_path):
+def test_a_killed_workers_slots_and_connection_permits_are_freed(
+    server, start_proxy, log_in, tmp_path
+):
     (tmp_path / "default.toml").write_text("[limits]\nconcurrency = 1")
     proxy = start_proxy(server, "--workers", 2, "--policies", tmp_path)
     holder, waiter = log_in(proxy), log_in(proxy)

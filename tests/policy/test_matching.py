@@ -40,18 +40,18 @@ def test_the_index_agrees_with_trying_every_file():
             assert policies.for_login(*login).name == best_of_all(tenants, *login)
 
 
-def test_seats_follow_their_logins_to_a_new_tenant():
+def test_connection_permits_follow_their_logins_to_a_new_tenant():
     async def play():
         connections = Connections()
-        seats = [await connections.admit("al", "shop") for _ in range(120)]
+        permits = [await connections.admit("al", "shop") for _ in range(120)]
         limited = Policies([Tenant("shop", ("al",), limits=TenantLimits(120))])
         recount = asyncio.create_task(connections.recount(limited))
         await asyncio.sleep(0)
         with pytest.raises(TooManyConnections):
             await connections.admit("al", "shop")
         await recount
-        connections.release(seats[0])
-        connections.release(seats[0])
+        connections.release(permits[0])
+        connections.release(permits[0])
         assert (await connections.admit("al", "shop")).tenant == "shop"
         with pytest.raises(TooManyConnections):
             await connections.admit("al", "shop")

@@ -22,7 +22,9 @@ class TooManyConnections(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class ConnectionPermit:
+    """One session's share of its tenant's `[limits] connections`."""
+
     user: str
     database: str
     tenant: str
@@ -34,11 +36,11 @@ class Connections:
 
     def __init__(self) -> None:
         self._policies = Policies()
-        self._seats: set[Seat] = set()
+        self._permits: set[ConnectionPermit] = set()
         self._taken: Counter[str] = Counter()
         self._counting = asyncio.Lock()
 
-    async def admit(self, user: str, database: str) -> Seat:
+    async def admit(self, user: str, database: str) -> ConnectionPermit:
         """Raises TooManyConnections."""
         async with self._counting:
             tenant = self._policies.for_login(user, database)
@@ -48,19 +50,19 @@ class Connections:
                     f'too many connections for tenant "{tenant.name}": '
                     f"its pgdeadline policy allows {limit}"
                 )
-            seat = Seat(user, database, tenant.name)
-            self._seats.add(seat)
-            self._taken[seat.tenant] += 1
-            return seat
+            permit = ConnectionPermit(user, database, tenant.name)
+            self._permits.add(permit)
+            self._taken[permit.tenant] += 1
+            return permit
 
-    def release(self, seat: Seat | None) -> None:
-        """Releasing a seat again does nothing."""
-        if seat is not None and seat in self._seats:
-            self._seats.remove(seat)
-            self._leave(seat.tenant)
+    def release(self, permit: ConnectionPermit | None) -> None:
+        """Releasing a permit again does nothing."""
+        if permit is not None and permit in self._permits:
+            self._permits.remove(permit)
+            self._leave(permit.tenant)
 
-    def opened(self, seat: Seat | None, key: bytes, destination: Destination) -> None:
-        """The seat's session has begun."""
+    def opened(self, permit: ConnectionPermit | None, key: bytes, destination: Destination) -> None:
+        """A hook for workers: the session that holds this permit has begun."""
 
     def greeted(self) -> None:
         """A connection has become a session, or has been closed."""
@@ -73,11 +75,11 @@ class Connections:
         """A session moves to its new tenant at once, even in the middle of a transaction."""
         async with self._counting:
             self._policies = policies
-            for number, seat in enumerate(list(self._seats), 1):
-                if seat in self._seats:
-                    self._leave(seat.tenant)
-                    seat.tenant = policies.for_login(seat.user, seat.database).name
-                    self._taken[seat.tenant] += 1
+            for number, permit in enumerate(list(self._permits), 1):
+                if permit in self._permits:
+                    self._leave(permit.tenant)
+                    permit.tenant = policies.for_login(permit.user, permit.database).name
+                    self._taken[permit.tenant] += 1
                 if number % _MATCHED_AT_ONCE == 0:
                     await asyncio.sleep(0)
 

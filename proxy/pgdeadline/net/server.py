@@ -11,7 +11,7 @@ from typing import Final
 from pgdeadline.net.cancel import Canceller, Handled, Target
 from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
-from pgdeadline.net.connections import Connections, Seat, TooManyConnections
+from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
 from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
 from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
@@ -67,7 +67,7 @@ class Proxy:
         self._listener: Listener | None = None
         self._clock: asyncio.Handle | None = None
         self._connections = connections or Connections()
-        self._seats: dict[Relay, Seat | None] = {}
+        self._permits: dict[Relay, ConnectionPermit | None] = {}
         self._draining = False
         self._notifying = False
 
@@ -182,7 +182,7 @@ class Proxy:
     def ended(self, relay: Relay) -> None:
         """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
-        self._connections.release(self._seats.pop(relay, None))
+        self._connections.release(self._permits.pop(relay, None))
         (self._lingering.add if relay.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key()) is relay:
             del self._by_key[relay.session.key()]
@@ -228,7 +228,7 @@ class Proxy:
             self.capacity.release(client)
             self._connections.greeted()
             if not handed_over:
-                self._connections.release(greeter.seat)
+                self._connections.release(greeter.permit)
                 client.close()
                 if greeter.server is not None:
                     greeter.server.transport.abort()
@@ -240,13 +240,13 @@ class Proxy:
         client = greeter.client
         session = Session(self._context, login, time.monotonic())
         relay = Relay(self, session, destination, client.transport, server.transport)
-        if greeter.seat is not None:
-            relay.mark_commit = greeter.seat.mark_commit
+        if greeter.permit is not None:
+            relay.mark_commit = greeter.permit.mark_commit
         self._relays.add(relay)
-        self._seats[relay] = greeter.seat
+        self._permits[relay] = greeter.permit
         if session.key():
             self._by_key[session.key()] = relay
-        self._connections.opened(greeter.seat, session.key(), destination)
+        self._connections.opened(greeter.permit, session.key(), destination)
         client.resume()
         server.resume()
         relay.report(session.tick)
@@ -281,7 +281,7 @@ class Proxy:
 
 
 class _CountingGreeter(Greeter):
-    """Takes a seat once Postgres has accepted the login, and before the client hears of that."""
+    """Gets a connection permit after Postgres accepts the login, before the client is told."""
 
     def __init__(
         self,
@@ -293,11 +293,11 @@ class _CountingGreeter(Greeter):
     ) -> None:
         super().__init__(client, config, connector, certificate)
         self._connections = connections
-        self.seat: Seat | None = None
+        self.permit: ConnectionPermit | None = None
 
     async def admit(self, login: Login, server: Leg) -> None:
         try:
-            self.seat = await self._connections.admit(login.startup.user, login.startup.database)
+            self.permit = await self._connections.admit(login.startup.user, login.startup.database)
         except TooManyConnections as error:
             server.write([messages.TERMINATE])
             self.client.write([m for m in login.to_client if m[0] == framing.AUTHENTICATION])

@@ -25,7 +25,7 @@ class Channel(asyncio.Protocol):
         self.closed = asyncio.Event()
         self._receive = receive
         self._unread = bytearray()
-        self._tickets = itertools.count()
+        self._call_ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._has_room = asyncio.Event()
         self._has_room.set()
@@ -45,19 +45,19 @@ class Channel(asyncio.Protocol):
             await self._has_room.wait()
             self.send(message)
 
-    def ticket(self) -> int:
-        return next(self._tickets)
+    def new_call_id(self) -> int:
+        return next(self._call_ids)
 
-    async def ask(self, ticket: int, message: Message) -> Any:
+    async def ask(self, call_id: int, message: Message) -> Any:
         """The value of the Reply. Raises ConnectionError."""
         if self.closed.is_set():
             raise ConnectionError
-        reply = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        reply = self._waiting[call_id] = asyncio.get_running_loop().create_future()
         try:
             self.send(message)
             return await reply
         finally:
-            del self._waiting[ticket]
+            del self._waiting[call_id]
 
     def close(self) -> None:
         self._transport.abort()
@@ -77,7 +77,7 @@ class Channel(asyncio.Protocol):
             del unread[:end]
             if type(message) is not Reply:
                 self._receive(message)
-            elif (reply := self._waiting.get(message.ticket)) and not reply.done():
+            elif (reply := self._waiting.get(message.call_id)) and not reply.done():
                 reply.set_result(message.value)
 
     def pause_writing(self) -> None:

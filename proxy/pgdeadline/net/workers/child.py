@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Final
 
-from pgdeadline.net.connections import Seat
+from pgdeadline.net.connections import ConnectionPermit
 from pgdeadline.net.upstream import Destination
 from pgdeadline.net.workers import commits
 from pgdeadline.net.workers import messages as m
@@ -24,11 +24,11 @@ _SILENT_AFTER: Final = 1.0
 
 
 @dataclass(slots=True)
-class Lease:
-    """A seat that a worker has asked for, and the session that then took it."""
+class WorkerSession:
+    """The parent's record of one login in a worker, kept to clean up if the worker dies."""
 
-    place: int  # of its commit mark
-    seat: Seat | None = None
+    mark_index: int  # of its commit mark
+    permit: ConnectionPermit | None = None
     key: bytes = b""
     destination: Destination | None = None
 
@@ -39,8 +39,8 @@ class Child:
     def __init__(self, receive: Callable[["Child", m.Message], None], gates: Gates) -> None:
         """Raises OSError."""
         self.channel = Channel(lambda message: receive(self, message))
-        self.leases: dict[int, Lease] = {}
-        self.free_places: list[int] = []
+        self.sessions: dict[int, WorkerSession] = {}
+        self.free_mark_indexes: list[int] = []
         self.tickets = WorkersTickets(gates, self.channel)
         self.greeting = 0
         self.ready = self.draining = False
@@ -71,12 +71,12 @@ class Child:
     def responsive(self) -> bool:
         return self.ready and monotonic() - self.heard_at < _SILENT_AFTER
 
-    def lease(self, number: int) -> None:
-        place = self.free_places.pop() if self.free_places else len(self.leases)
-        self.leases[number] = Lease(place)
+    def add_session(self, permit_id: int) -> None:
+        mark_index = self.free_mark_indexes.pop() if self.free_mark_indexes else len(self.sessions)
+        self.sessions[permit_id] = WorkerSession(mark_index)
 
     def load(self) -> tuple[int, float]:
-        return self.greeting + len(self.leases), self.handed_at
+        return self.greeting + len(self.sessions), self.handed_at
 
     def hand(self, client: socket.socket, late: bool) -> bool:
         try:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from typing import Final
 
-MAX_PLACES: Final = 1 << 20  # pages that are never touched cost nothing
+MAX_MARKS: Final = 1 << 20  # pages that are never touched cost nothing
 
 
 def new_file() -> int:
@@ -19,9 +19,9 @@ def new_file() -> int:
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    os.ftruncate(fd, MAX_PLACES)
+    os.ftruncate(fd, MAX_MARKS)
     return fd
 
 
 def marks_in(fd: int) -> mmap.mmap:
-    return mmap.mmap(fd, MAX_PLACES)
+    return mmap.mmap(fd, MAX_MARKS)

@@ -1,4 +1,7 @@
-"""All that a parent and a worker say to each other. A `ticket` asks for a Reply that bears it."""
+"""The messages between the parent and a worker.
+
+A message with a `call_id` is answered by a Reply with the same `call_id`.
+"""
 
 from typing import Any, Final, NamedTuple
 
@@ -15,14 +18,14 @@ LATE: Final = b"l"  # accepted during a drain
 
 
 class Reply(NamedTuple):
-    ticket: int
+    call_id: int
     value: Any
 
 
 class Cancel(NamedTuple):
     """A client's cancel, on its way to the session that has the key. The reply is a Target."""
 
-    ticket: int
+    call_id: int
     key: bytes
 
 
@@ -42,7 +45,7 @@ class Policy(NamedTuple):
 
 
 class Adopt(NamedTuple):
-    ticket: int
+    call_id: int
 
 
 class ReloadCertificates(NamedTuple):
@@ -79,21 +82,24 @@ class Greeted(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """The ticket names the seat. The reply is why it is refused, or its commit mark's place."""
+    """Asks for a connection permit, which later messages name by this `call_id`.
 
-    ticket: int
+    The reply is the index of the session's commit mark, or the reason for a refusal.
+    """
+
+    call_id: int
     user: str
     database: str
 
 
 class Opened(NamedTuple):
-    seat: int
+    permit_id: int
     key: bytes
     destination: Destination
 
 
 class Release(NamedTuple):
-    seat: int
+    permit_id: int
 
 
 class Enter(NamedTuple):

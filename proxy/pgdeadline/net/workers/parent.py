@@ -15,8 +15,8 @@ from pgdeadline.net.server import MAX_STOP_TIME, wait_for
 from pgdeadline.net.upstream import Connector
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
-from pgdeadline.net.workers.child import Child, Lease
-from pgdeadline.net.workers.commits import MAX_PLACES
+from pgdeadline.net.workers.child import Child, WorkerSession
+from pgdeadline.net.workers.commits import MAX_MARKS
 from pgdeadline.observe.snapshot import Snapshot, Source
 from pgdeadline.observe.totals import Totals
 from pgdeadline.policy.gate import Gates
@@ -155,14 +155,14 @@ class Parent:
         self._totals.leave(child.share)
         child.reported.set()
         child.tickets.leave_all(monotonic())
-        leases = dict(child.leases)
-        for number in leases:
-            self._release(child, number)
+        sessions = dict(child.sessions)
+        for permit_id in sessions:
+            self._release(child, permit_id)
         status = await child.reap()  # only now is it sure to send no more COMMITs
         with child.committing:
-            for lease in leases.values():
-                if lease.key and not child.committing[lease.place]:
-                    self._stop_backend(lease)
+            for session in sessions.values():
+                if session.key and not child.committing[session.mark_index]:
+                    self._stop_backend(session)
         return status
 
     async def _keep_updated(self, child: Child) -> None:
@@ -170,18 +170,21 @@ class Parent:
             while True:
                 child.outdated.clear()
                 await child.channel.send_all(map(m.Policy, self._policies.tenants.values()))
-                ticket = child.channel.ticket()
-                await child.channel.ask(ticket, m.Adopt(ticket))
+                call_id = child.channel.new_call_id()
+                await child.channel.ask(call_id, m.Adopt(call_id))
                 child.ready = True
                 await child.outdated.wait()
 
-    def _stop_backend(self, lease: Lease) -> None:
+    def _stop_backend(self, session: WorkerSession) -> None:
         """Postgres does not notice a closed socket while it works."""
-        if lease.seat is None or lease.destination is None:
+        if session.permit is None or session.destination is None:
             return
-        if self._policies.for_login(lease.seat.user, lease.seat.database).mode is Mode.ENFORCE:
+        if (
+            self._policies.for_login(session.permit.user, session.permit.database).mode
+            is Mode.ENFORCE
+        ):
             cancel = self._canceller.cancel(
-                lease.destination, lease.key, lambda: True, lambda: True
+                session.destination, session.key, lambda: True, lambda: True
             )
             task = asyncio.create_task(cancel)
             self._cancels.add(task)
@@ -196,13 +199,16 @@ class Parent:
             case m.Greeted():
                 child.greeting -= 1
             case m.Admit():
-                child.lease(message.ticket)
+                child.add_session(message.call_id)
                 self._spawn(self._admit(child, message))
-            case m.Opened(number, key, destination):
-                child.leases[number].key, child.leases[number].destination = key, destination
+            case m.Opened(permit_id, key, destination):
+                child.sessions[permit_id].key, child.sessions[permit_id].destination = (
+                    key,
+                    destination,
+                )
                 self._owners[key] = child
-            case m.Release(number):
-                self._release(child, number)
+            case m.Release(permit_id):
+                self._release(child, permit_id)
             case m.Cancel():
                 self._spawn(self._pass_cancel(child.channel, message))
             case m.Alive(draining):
@@ -215,33 +221,35 @@ class Parent:
 
     async def _admit(self, child: Child, asked: m.Admit) -> None:
         try:
-            seat = await self._connections.admit(asked.user, asked.database)
+            permit = await self._connections.admit(asked.user, asked.database)
         except TooManyConnections as refusal:
-            child.channel.send(m.Reply(asked.ticket, str(refusal)))
+            child.channel.send(m.Reply(asked.call_id, str(refusal)))
             return
-        if lease := child.leases.get(asked.ticket):
-            lease.seat = seat
+        if session := child.sessions.get(asked.call_id):
+            session.permit = permit
             child.channel.send(
-                m.Reply(asked.ticket, lease.place if lease.place < MAX_PLACES else _FULL)
+                m.Reply(
+                    asked.call_id, session.mark_index if session.mark_index < MAX_MARKS else _FULL
+                )
             )
         else:  # the login or the worker ended meanwhile
-            self._connections.release(seat)
+            self._connections.release(permit)
 
-    def _release(self, child: Child, number: int) -> None:
-        lease = child.leases.pop(number)
-        child.free_places.append(lease.place)
-        self._connections.release(lease.seat)
-        if self._owners.get(lease.key) is child:
-            del self._owners[lease.key]
+    def _release(self, child: Child, permit_id: int) -> None:
+        session = child.sessions.pop(permit_id)
+        child.free_mark_indexes.append(session.mark_index)
+        self._connections.release(session.permit)
+        if self._owners.get(session.key) is child:
+            del self._owners[session.key]
 
     async def _pass_cancel(self, asker: Channel, asked: m.Cancel) -> None:
         target: Target = None
         if owner := self._owners.get(asked.key):
-            ticket = owner.channel.ticket()
+            call_id = owner.channel.new_call_id()
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_MAX_ANSWER_WAIT):
-                    target = await owner.channel.ask(ticket, m.Cancel(ticket, asked.key))
-        asker.send(m.Reply(asked.ticket, target))
+                    target = await owner.channel.ask(call_id, m.Cancel(call_id, asked.key))
+        asker.send(m.Reply(asked.call_id, target))
 
     async def _keep_collecting(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""A worker process: a Proxy that gets its clients, policies, seats and slots from its parent."""
+"""A worker process: a Proxy whose parent gives it clients, policies, permits and slots."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from typing import Final
 import uvloop
 
 from pgdeadline.net.cancel import Target
-from pgdeadline.net.connections import Connections, Seat, TooManyConnections
+from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
 from pgdeadline.net.reload import index
 from pgdeadline.net.server import MAX_STOP_TIME, Proxy
 from pgdeadline.net.status import Status
@@ -38,38 +38,38 @@ class _ParentsConnections(Connections):
         super().__init__()
         self._committing = committing
         self._channel = channel
-        self._numbers: dict[Seat, int] = {}
+        self._permit_ids: dict[ConnectionPermit, int] = {}
 
-    async def admit(self, user: str, database: str) -> Seat:
-        number = self._channel.ticket()
+    async def admit(self, user: str, database: str) -> ConnectionPermit:
+        permit_id = self._channel.new_call_id()
         try:
-            place = await self._channel.ask(number, m.Admit(number, user, database))
-            if isinstance(place, str):
-                raise TooManyConnections(place)
+            reply = await self._channel.ask(permit_id, m.Admit(permit_id, user, database))
+            if isinstance(reply, str):
+                raise TooManyConnections(reply)
         except BaseException:
-            self._channel.send(m.Release(number))
+            self._channel.send(m.Release(permit_id))
             raise
-        seat = Seat(user, database, "", partial(self._committing.__setitem__, place))
-        self._numbers[seat] = number
-        return seat
+        permit = ConnectionPermit(user, database, "", partial(self._committing.__setitem__, reply))
+        self._permit_ids[permit] = permit_id
+        return permit
 
-    def release(self, seat: Seat | None) -> None:
-        if seat is not None and seat in self._numbers:
-            self._channel.send(m.Release(self._numbers.pop(seat)))
+    def release(self, permit: ConnectionPermit | None) -> None:
+        if permit is not None and permit in self._permit_ids:
+            self._channel.send(m.Release(self._permit_ids.pop(permit)))
 
-    def opened(self, seat: Seat | None, key: bytes, destination: Destination) -> None:
-        if seat is not None:
-            self._channel.send(m.Opened(self._numbers[seat], key, destination))
+    def opened(self, permit: ConnectionPermit | None, key: bytes, destination: Destination) -> None:
+        if permit is not None:
+            self._channel.send(m.Opened(self._permit_ids[permit], key, destination))
 
     def greeted(self) -> None:
         self._channel.send(m.Greeted())
 
     async def cancel_elsewhere(self, key: bytes) -> Target:
         target: Target = None
-        ticket = self._channel.ticket()
+        call_id = self._channel.new_call_id()
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_MAX_CANCEL_WAIT):
-                target = await self._channel.ask(ticket, m.Cancel(ticket, key))
+                target = await self._channel.ask(call_id, m.Cancel(call_id, key))
         return target
 
 
@@ -115,14 +115,14 @@ class Worker:
             case m.Decided():
                 self._gates.hear(message)
                 self._proxy.notify_decided()
-            case m.Cancel(ticket, key):
-                self._channel.send(m.Reply(ticket, self._proxy.client_cancelled(key)))
+            case m.Cancel(call_id, key):
+                self._channel.send(m.Reply(call_id, self._proxy.client_cancelled(key)))
             case m.Start():
                 self._start(message)
             case m.Policy(tenant):
                 self._tenants.append(tenant)
-            case m.Adopt(ticket):
-                self._spawn(self._adopt(ticket, self._tenants))
+            case m.Adopt(call_id):
+                self._spawn(self._adopt(call_id, self._tenants))
                 self._tenants = []
             case m.ReloadCertificates():
                 self._proxy.reload_certificates()
@@ -165,9 +165,9 @@ class Worker:
     def _say_alive(self) -> None:
         self._channel.send(m.Alive(self._drain.is_set()))
 
-    async def _adopt(self, ticket: int, tenants: list[Tenant]) -> None:
+    async def _adopt(self, call_id: int, tenants: list[Tenant]) -> None:
         await self._proxy.adopt(await asyncio.to_thread(index, tenants))
-        self._channel.send(m.Reply(ticket, None))
+        self._channel.send(m.Reply(call_id, None))
 
     async def _report(self) -> None:
         snapshot = await self._status.snapshot()
