@@ -123,7 +123,7 @@ async def running(
 
 async def _start(proxy: Proxy | Parent) -> None:
     if isinstance(proxy, Proxy):
-        proxy.keep_house()
+        proxy.run_periodic_tasks()
         return
     try:
         await proxy.start()

@@ -9,15 +9,15 @@ from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from pgdeadline.session.tally import Tally
 from pgdeadline.wire import messages
 
-# Each makes Postgres fork, so a crowd of clients leaving at once must not send theirs at once.
+# Each cancel makes Postgres fork, so many disconnects at once must not send them all together.
 MAX_IN_FLIGHT: Final = 16
-# From a reset to each cancel. One is lost if the backend has not yet read its statement.
+# Pauses before each cancel after a reset. Postgres ignores one that arrives before the statement.
 _AFTER_RESET: Final = (0.0, 0.05, 0.25)
 _MAX_ANSWER_WAIT: Final = 10.0
 
 
 class Handled(Enum):
-    """The statement had not left the proxy. In Postgres the cancel could only hit a later one."""
+    """The proxy still held the statement. Forwarding the cancel could only hit a later one."""
 
     HERE = auto()
 
@@ -38,22 +38,25 @@ class Canceller:
         self._connector = connector
         self._connect_timeout = connect_timeout
         self._tally = tally
-        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._in_flight = asyncio.Semaphore(MAX_IN_FLIGHT)
 
     async def cancel(
         self,
         destination: Destination,
         key: bytes,
         wanted: Callable[[], bool],
-        leaves: Callable[[], bool],
+        confirm_send: Callable[[], bool],
     ) -> bool:
-        """A cancel of the proxy's. False if it was sent and never answered, so it may yet land."""
-        async with self._slots:
+        """Sends the proxy's own cancel. False if it went unanswered, and so may still take effect.
+
+        `wanted` is asked before connecting, and `confirm_send` just before the packet is written.
+        """
+        async with self._in_flight:
             if not wanted():
                 return True
 
             def counted() -> bool:
-                sending = leaves()
+                sending = confirm_send()
                 self._tally.cancels_sent += sending
                 return sending
 
@@ -69,13 +72,13 @@ class Canceller:
                 return
 
     async def forward(self, destination: Destination | None, packet: bytes) -> None:
-        """A client's own cancel, which waits for no slot."""
+        """Forwards a client's own cancel, which MAX_IN_FLIGHT does not delay."""
         await self._send(destination, packet, lambda: True)
 
     async def _send(
-        self, destination: Destination | None, packet: bytes, leaves: Callable[[], bool]
+        self, destination: Destination | None, packet: bytes, confirm_send: Callable[[], bool]
     ) -> bool | None:
-        """Whether the server closed the socket, which says that it has acted. None if unreached."""
+        """True if the server closed the socket, as it does after acting. None if unreachable."""
         protocol = _UntilClosed()
         try:
             async with asyncio.timeout(min(self._connect_timeout, _MAX_ANSWER_WAIT)):
@@ -86,7 +89,7 @@ class Canceller:
         except (UpstreamError, TimeoutError):
             return None
         try:
-            if not transport.is_closing() and leaves():
+            if not transport.is_closing() and confirm_send():
                 transport.write(packet)
                 async with asyncio.timeout(_MAX_ANSWER_WAIT):
                     await protocol.closed.wait()

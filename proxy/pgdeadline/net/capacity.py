@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from pgdeadline.net.cancel import MAX_IN_FLIGHT
-from pgdeadline.net.greeter import Leg, Refused
+from pgdeadline.net.login_handler import LoginSocket, Refused
 from pgdeadline.wire import errors
 
 _OWN_FILES: Final = 96  # 64 connections for metrics; the event loop, listeners and name lookups
@@ -20,12 +20,12 @@ class Capacity:
         self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.max_sessions = max((self._files - _OWN_FILES - MAX_IN_FLIGHT) // 2 - _SPARE_CLIENTS, 1)
         self._sessions = sessions
-        self._silent: dict[Leg, None] = {}  # oldest first
-        self._logins: set[Leg] = set()
-        self._cancels: set[Leg] = set()
+        self._silent: dict[LoginSocket, None] = {}  # oldest first
+        self._logins: set[LoginSocket] = set()
+        self._cancels: set[LoginSocket] = set()
 
-    def accept(self, client: Leg) -> None:
-        """Past the limit, turns away whoever has been longest without a first packet."""
+    def accept(self, client: LoginSocket) -> None:
+        """Past the limit, refuses the oldest client that has not sent its first packet."""
         self._silent[client] = None
         others = len(self._silent) + len(self._logins) + len(self._cancels)
         if self._sessions() + others > self.max_sessions + _SPARE_CLIENTS:
@@ -34,17 +34,17 @@ class Capacity:
             oldest.write([self._refusal().reply])
             oldest.close()
 
-    def admit_login(self, client: Leg) -> None:
+    def admit_login(self, client: LoginSocket) -> None:
         if client not in self._silent or self._sessions() + len(self._logins) >= self.max_sessions:
             raise self._refusal()
         del self._silent[client]
         self._logins.add(client)
 
-    def admit_cancel(self, client: Leg) -> None:
+    def admit_cancel(self, client: LoginSocket) -> None:
         self._silent.pop(client, None)
         self._cancels.add(client)
 
-    def release(self, client: Leg) -> None:
+    def release(self, client: LoginSocket) -> None:
         """It has been closed, or counts as a session now."""
         self._silent.pop(client, None)
         self._logins.discard(client)

@@ -28,7 +28,7 @@ class ConnectionPermit:
     user: str
     database: str
     tenant: str
-    mark_commit: Callable[[bool], None] | None = None  # for whoever cleans up after a crash
+    mark_commit: Callable[[bool], None] | None = None  # lets the parent see a COMMIT after a crash
 
 
 class Connections:
@@ -64,11 +64,11 @@ class Connections:
     def opened(self, permit: ConnectionPermit | None, key: bytes, destination: Destination) -> None:
         """A hook for workers: the session that holds this permit has begun."""
 
-    def greeted(self) -> None:
-        """A connection has become a session, or has been closed."""
+    def login_ended(self) -> None:
+        """A hook for workers: a new connection has become a session, or has been closed."""
 
     async def cancel_elsewhere(self, key: bytes) -> Target:
-        """Tells another worker's session of its client's cancel, and returns where it leads."""
+        """A hook for workers: passes a client's cancel to the worker that has its session."""
         return None
 
     async def recount(self, policies: Policies) -> None:

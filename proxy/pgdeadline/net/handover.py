@@ -1,8 +1,10 @@
 """Passes listening sockets from a running proxy to the one that replaces it.
 
-The very same sockets move, so no connection in their backlog is lost. Beside each address, a
-proxy listens on a door: a socket in Linux's abstract namespace, named after the address. A
-process that finds the address taken knocks there, gets the sockets, and says when it accepts.
+The sockets themselves are passed, so no connection in their backlog is lost. For each address, a
+proxy also listens on a control socket in Linux's abstract namespace, named after the address. A
+process that finds the address in use connects there, gets the sockets, and says when it accepts.
+
+A proxy's `purpose` identifies what it serves, so that an unrelated proxy cannot take its address.
 """
 
 import asyncio
@@ -19,13 +21,13 @@ from typing import Final
 from pgdeadline.net.config import Address
 from pgdeadline.net.listener import Listener, Taker
 
-_ANYONE: Final = bytes(32)  # offered in place of its purpose by a proxy that is draining
-_ACCEPTING: Final = b"A"  # from a successor: stop accepting, for as long as I live
-_PASSED_ON: Final = b"P"  # from a successor: I have one of my own, so never accept again
+_ANYONE: Final = bytes(32)  # a draining proxy sends this as its purpose: any proxy may take over
+_ACCEPTING: Final = b"A"  # the successor accepts now, so pause until it exits
+_PASSED_ON: Final = b"P"  # the successor has been replaced too, so never accept again
 _MAX_SOCKETS: Final = 64
 _MAX_SUCCESSORS: Final = 8
-_PATIENCE: Final = 5.0
-_ATTEMPTS: Final = 5  # a proxy that is just starting or exiting has an address but no door
+_REQUEST_TIMEOUT: Final = 5.0
+_ATTEMPTS: Final = 5  # a proxy that is starting or exiting has the address but no control socket
 _CREDENTIALS: Final = struct.Struct("3i")
 
 log = logging.getLogger("pgdeadline")
@@ -41,13 +43,13 @@ class Port:
     def __init__(
         self,
         listener: Listener,
-        door: socket.socket | None,
+        control: socket.socket | None,
         purpose: bytes,
         predecessor: socket.socket | None = None,
     ) -> None:
         self.address = listener.address
         self._listener = listener
-        self._door = None if door is None else Listener(Address("", 0), [door])
+        self._control = None if control is None else Listener(Address("", 0), [control])
         self._purpose = purpose
         self._predecessor = predecessor
         self._successors: dict[socket.socket, bool] = {}  # whether each accepts yet
@@ -67,10 +69,10 @@ class Port:
                 if error.errno != errno.EADDRINUSE:
                     raise
             else:
-                return cls(listener, _open_door(listener.address), digest)
-            if offer := await asyncio.to_thread(_knock, address, digest):
-                predecessor, door, *sockets = offer
-                return cls(Listener(address, sockets), door, digest, predecessor)
+                return cls(listener, _open_control_socket(listener.address), digest)
+            if offer := await asyncio.to_thread(_request_sockets, address, digest):
+                predecessor, control, *sockets = offer
+                return cls(Listener(address, sockets), control, digest, predecessor)
             await asyncio.sleep(0.05)
         raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
 
@@ -81,17 +83,17 @@ class Port:
 
     def drain(self) -> None:
         """Goes on accepting, for cancels and refusals, only until there is a successor."""
-        for link in list(self._successors):  # its word may have come together with the signal
+        for link in list(self._successors):  # its message may have arrived with the signal
             if link in self._successors:
-                self._hear(link)
+                self._read_successor(link)
         self._purpose = _ANYONE
-        if self._door is None or any(self._successors.values()):
+        if self._control is None or any(self._successors.values()):
             self.close()
 
     def close(self) -> None:
         shared = bool(self._successors) or _is_open(self._predecessor)
-        if self._door is not None:
-            self._door.close()
+        if self._control is not None:
+            self._control.close()
         self._listener.close(unlink=not shared)
         for link in list(self._successors):
             self._forget(link)
@@ -101,46 +103,46 @@ class Port:
 
     def _resume(self) -> None:
         self._listener.accept(self._take)
-        if self._door is not None:
-            self._door.accept(self._offer)
+        if self._control is not None:
+            self._control.accept(self._offer)
 
-    def _tell_predecessor(self, word: bytes) -> None:
+    def _tell_predecessor(self, message: bytes) -> None:
         if self._predecessor is not None:
             with contextlib.suppress(OSError):
-                self._predecessor.send(word)
+                self._predecessor.send(message)
 
     def _offer(self, link: socket.socket) -> bool:
-        assert self._door is not None
+        assert self._control is not None
         link.setblocking(False)
-        sockets = self._door.sockets + self._listener.sockets
+        sockets = self._control.sockets + self._listener.sockets
         with contextlib.suppress(OSError):
             if _is_own_user(link) and len(self._successors) < _MAX_SUCCESSORS:
                 socket.send_fds(link, [self._purpose], [sock.fileno() for sock in sockets])
                 self._successors[link] = False
-                self._loop.add_reader(link.fileno(), self._hear, link)
+                self._loop.add_reader(link.fileno(), self._read_successor, link)
                 return True
         link.close()
         return True
 
-    def _hear(self, link: socket.socket) -> None:
-        assert self._door is not None
+    def _read_successor(self, link: socket.socket) -> None:
+        assert self._control is not None
         try:
-            word = link.recv(1)
+            message = link.recv(1)
         except BlockingIOError:
             return
         except OSError:
-            word = b""
+            message = b""
         fields = {"fields": {"address": str(self.address)}}
-        if word == _ACCEPTING:
+        if message == _ACCEPTING:
             self._successors[link] = True
             self._listener.pause()
-            self._door.pause()
+            self._control.pause()
             self._tell_predecessor(_PASSED_ON)
             log.info("a newer proxy takes the new connections", extra=fields)
-        elif not word and self._forget(link) and not any(self._successors.values()):
+        elif not message and self._forget(link) and not any(self._successors.values()):
             self._resume()
             log.warning("the newer proxy has gone; taking connections again", extra=fields)
-        if word == _PASSED_ON or (word == _ACCEPTING and self._purpose == _ANYONE):
+        if message == _PASSED_ON or (message == _ACCEPTING and self._purpose == _ANYONE):
             self.close()
 
     def _forget(self, link: socket.socket) -> bool:
@@ -149,31 +151,31 @@ class Port:
         return self._successors.pop(link)
 
 
-def _door_name(address: Address) -> str:
+def _control_socket_name(address: Address) -> str:
     where = os.path.realpath(str(address)) if address.socket_path else str(address)
     return f"\0pgdeadline-{hashlib.sha256(os.fsencode(where)).hexdigest()}"
 
 
-def _open_door(address: Address) -> socket.socket | None:
+def _open_control_socket(address: Address) -> socket.socket | None:
     if sys.platform != "linux":
         return None
-    door = socket.socket(socket.AF_UNIX)
+    control = socket.socket(socket.AF_UNIX)
     try:
-        door.bind(_door_name(address))
-        door.listen()
+        control.bind(_control_socket_name(address))
+        control.listen()
     except OSError:
-        door.close()
+        control.close()
         return None
-    return door
+    return control
 
 
-def _knock(address: Address, purpose: bytes) -> list[socket.socket] | None:
-    """The link to the proxy that has the address, its door, and its listening sockets."""
+def _request_sockets(address: Address, purpose: bytes) -> list[socket.socket] | None:
+    """Returns a link to the proxy that has the address, then its control and listening sockets."""
     with contextlib.ExitStack() as on_failure:
         link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(_PATIENCE)
+        link.settimeout(_REQUEST_TIMEOUT)
         try:
-            link.connect(_door_name(address))
+            link.connect(_control_socket_name(address))
             if not _is_own_user(link):
                 return None
             theirs, fds, _, _ = socket.recv_fds(link, len(purpose), _MAX_SOCKETS)

@@ -44,5 +44,5 @@ def has_vanished(sock: socket.socket | None) -> bool:
         return False
     retransmits, probes, since_data, since_ack = _TCP_INFO.unpack(info)
     silence = min(since_data, since_ack) / 1000
-    patience = KEEPALIVE_IDLE + _TRIES * KEEPALIVE_INTERVAL
-    return bool(max(retransmits, probes) >= _TRIES and silence >= patience)
+    max_silence = KEEPALIVE_IDLE + _TRIES * KEEPALIVE_INTERVAL
+    return bool(max(retransmits, probes) >= _TRIES and silence >= max_silence)

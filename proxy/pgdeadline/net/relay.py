@@ -74,7 +74,7 @@ class Relay:
         self._probe: asyncio.Handle | None = None
         session.on_slot_decided(self._wake)
         client.set_protocol(cast(asyncio.Protocol, self))
-        server.set_protocol(cast(asyncio.Protocol, _ServerLeg(self)))
+        server.set_protocol(cast(asyncio.Protocol, _ServerProtocol(self)))
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -113,19 +113,19 @@ class Relay:
         self._lost(self._client)
         self._client_full = False
         self.report(self.session.client_closed)
-        self._regulate()
+        self._apply_backpressure()
 
     def pause_writing(self) -> None:
         self._client_full = True
-        self._regulate()
+        self._apply_backpressure()
 
     def resume_writing(self) -> None:
         self._client_full = False
-        self._regulate()
+        self._apply_backpressure()
 
     def server_full(self, full: bool) -> None:
         self._server_full = full
-        self._regulate()
+        self._apply_backpressure()
 
     def server_lost(self) -> None:
         self._lost(self._server)
@@ -181,10 +181,10 @@ class Relay:
         elif session.wants_cancel() and not self._cancelling:
             self._cancelling = True
             self._host.spawn(self._cancel())
-        self._regulate()
+        self._apply_backpressure()
         self._host.notify_decided()  # at once, so that Postgres is never left idle
 
-    def _regulate(self) -> None:
+    def _apply_backpressure(self) -> None:
         """Backpressure: a side is not read while the other cannot take what it sends."""
         session = self.session
         if self._closed:
@@ -262,9 +262,9 @@ class Relay:
         log.exception("internal error; closing this connection only")
         session = self.session
         session.crash(monotonic())
-        last_words = session.take_for_client()
-        if last_words is not None and not self._client.is_closing():
-            _write(self._client_write, last_words)
+        final_replies = session.take_for_client()
+        if final_replies is not None and not self._client.is_closing():
+            _write(self._client_write, final_replies)
         self._close(session.end() or End.RESET)
         self._host.notify_decided()
 
@@ -290,7 +290,7 @@ def _reset(transport: asyncio.Transport) -> None:
     transport.abort()
 
 
-class _ServerLeg:
+class _ServerProtocol:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self.data_received = relay.server_data

@@ -12,13 +12,13 @@ from pgdeadline.net.cancel import Canceller, Handled, Target
 from pgdeadline.net.capacity import Capacity
 from pgdeadline.net.config import Address, Config
 from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
-from pgdeadline.net.greeter import Greeter, Leg, Refused, or_none
 from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
+from pgdeadline.net.login_handler import LoginHandler, LoginSocket, Refused, or_none
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
-from pgdeadline.net.workers.gates import ParentsGates
+from pgdeadline.net.workers.gates import RemoteGates
 from pgdeadline.observe.incidents import warn
 from pgdeadline.policy.gate import Gates
 from pgdeadline.policy.policies import Policies
@@ -29,13 +29,13 @@ from pgdeadline.session.session import Session
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import ProtocolError
 
-_CLOCK_EVERY: Final = 0.25
-_SWEPT_AT_ONCE: Final = 200  # connections at each reading of the clock: about a millisecond
-_TICKED_AT_ONCE: Final = 50  # after a reload: about a millisecond too
-_MAX_WAIT_AT_EXIT: Final = 5.0  # for goodbyes, and again for cancels, whatever the settings
+_PERIODIC_EVERY: Final = 0.25
+_CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
+_TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
+_MAX_WAIT_AT_EXIT: Final = 5.0  # caps the wait for work sent before a Terminate, and for cancels
 MAX_STOP_TIME: Final = 2 * _MAX_WAIT_AT_EXIT + 1
 _LAST_LOGINS: Final = 2.0  # how long a drain with no sessions waits for logins under way
-_FIRST_TURN: Final = 0.5  # for such a login to begin the transaction that it came for
+_FIRST_TRANSACTION_WAIT: Final = 0.5  # for a login during a drain to begin its transaction
 
 log = logging.getLogger("pgdeadline")
 
@@ -45,7 +45,7 @@ class Proxy:
         self,
         config: Config,
         connections: Connections | None = None,
-        gates: ParentsGates | None = None,
+        gates: RemoteGates | None = None,
     ) -> None:
         self.config = config
         self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
@@ -60,12 +60,12 @@ class Proxy:
         self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
         self._relays: set[Relay] = set()
         self._lingering: set[Relay] = set()
-        self._unswept: list[Relay] = []
+        self._unchecked: list[Relay] = []
         self.capacity = Capacity(lambda: len(self._relays) + len(self._lingering))
         self._by_key: dict[bytes, Relay] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: Listener | None = None
-        self._clock: asyncio.Handle | None = None
+        self._periodic_timer: asyncio.Handle | None = None
         self._connections = connections or Connections()
         self._permits: dict[Relay, ConnectionPermit | None] = {}
         self._draining = False
@@ -74,14 +74,14 @@ class Proxy:
     async def adopt(self, policies: Policies) -> None:
         self._context.policies = policies
         await self._connections.recount(policies)
-        # An idle session would not look until its next statement.
+        # Otherwise an idle session would keep the old policy until its next statement.
         for number, relay in enumerate(list(self._relays), 1):
             relay.report(relay.session.tick)
             if number % _TICKED_AT_ONCE == 0:
                 await asyncio.sleep(0)
 
     def notify_decided(self) -> None:
-        """Wakes the sessions whose wait for a slot is over. Each may free a slot in its turn."""
+        """Wakes the sessions whose wait for a slot is over. Each may free another slot."""
         if self._notifying:
             return
         self._notifying = True
@@ -94,16 +94,16 @@ class Proxy:
             self._notifying = False
 
     async def start(self) -> Address:
-        """Listens by itself, and returns where. Raises OSError."""
+        """Opens its own listener, and returns the address. Raises OSError."""
         self._listener = await Listener.bind(self.config.listen)
         self._listener.accept(self.take)
-        self.keep_house()
+        self.run_periodic_tasks()
         return self._listener.address
 
     def take(self, client: socket.socket, late: bool | None = None) -> bool:
         """Serves a connection that was accepted elsewhere; `late` if that was during a drain.
 
-        Call `keep_house` once before.
+        Call `run_periodic_tasks` once before.
         """
         self.spawn(self._wrap(client, self._draining if late is None else late), "login")
         return True
@@ -114,7 +114,7 @@ class Proxy:
             await loop.connect_accepted_socket(lambda: _Client(self, late), client)
         except OSError:
             client.close()
-            self._connections.greeted()
+            self._connections.login_ended()
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuses logins and lets transactions end, until `drain_timeout` or `hurry`."""
@@ -136,9 +136,9 @@ class Proxy:
         self._draining = True
         if self._listener is not None:
             self._listener.close()
-        if self._clock is not None:
-            self._clock.cancel()
-        await self._let_goodbyes_finish()
+        if self._periodic_timer is not None:
+            self._periodic_timer.cancel()
+        await self._wait_for_work_before_terminate()
         for relay in list(self._relays):
             relay.report(relay.session.shut_down)
         with contextlib.suppress(TimeoutError):
@@ -148,11 +148,11 @@ class Proxy:
         for task in self._tasks:
             task.cancel()
 
-    async def _let_goodbyes_finish(self) -> None:
-        """Work sent ahead of a Terminate keeps its grace. Other sessions end at once."""
+    async def _wait_for_work_before_terminate(self) -> None:
+        """Work sent before a Terminate gets `goodbye_grace`. Other sessions end at once."""
         until = time.monotonic() + min(self.config.goodbye_grace, _MAX_WAIT_AT_EXIT)
         while self._relays:
-            await asyncio.sleep(0.01)  # first of all, for a Terminate that is still unread
+            await asyncio.sleep(0.01)  # sleep first, so that a pending Terminate is read
             for relay in list(self._relays):
                 if relay.session.client() is Client.CONNECTED:
                     relay.report(relay.session.shut_down)
@@ -187,27 +187,29 @@ class Proxy:
         if self._by_key.get(relay.session.key()) is relay:
             del self._by_key[relay.session.key()]
 
-    def keep_house(self) -> None:
-        self._clock = asyncio.get_running_loop().call_later(_CLOCK_EVERY, self.keep_house)
+    def run_periodic_tasks(self) -> None:
+        self._periodic_timer = asyncio.get_running_loop().call_later(
+            _PERIODIC_EVERY, self.run_periodic_tasks
+        )
         # Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock.
         self._context.epoch = time.time() - time.monotonic()
-        self._unswept = self._unswept or list(self._relays)
-        for _ in range(min(len(self._unswept), _SWEPT_AT_ONCE)):
-            self._unswept.pop().drop_vanished_peers()
+        self._unchecked = self._unchecked or list(self._relays)
+        for _ in range(min(len(self._unchecked), _CHECKED_AT_ONCE)):
+            self._unchecked.pop().drop_vanished_peers()
 
-    async def greet(self, client: Leg, late: bool) -> None:
-        greeter = _CountingGreeter(
+    async def handle_new_client(self, client: LoginSocket, late: bool) -> None:
+        handler = _PermitLoginHandler(
             client, self.config, self._connector, self._certificate, self._connections
         )
         handed_over = False
         try:
             async with asyncio.timeout(or_none(self.config.login_timeout)):
-                first = await greeter.first_packet()
+                first = await handler.first_packet()
                 if isinstance(first, Startup):
                     if late:
                         raise Refused(errors.CANNOT_CONNECT_NOW, "pgdeadline is shutting down")
                     self.capacity.admit_login(client)
-                    handed_over = await self._log_in(greeter, first)
+                    handed_over = await self._log_in(handler, first)
                 else:
                     self.capacity.admit_cancel(client)
                     await self._forward_cancel(first)
@@ -226,27 +228,27 @@ class Proxy:
             log.exception("internal error; closing this connection only")
         finally:
             self.capacity.release(client)
-            self._connections.greeted()
+            self._connections.login_ended()
             if not handed_over:
-                self._connections.release(greeter.permit)
+                self._connections.release(handler.permit)
                 client.close()
-                if greeter.server is not None:
-                    greeter.server.transport.abort()
+                if handler.server is not None:
+                    handler.server.transport.abort()
 
-    async def _log_in(self, greeter: "_CountingGreeter", startup: Startup) -> bool:
-        login, destination, server = await greeter.log_in(startup)
+    async def _log_in(self, handler: "_PermitLoginHandler", startup: Startup) -> bool:
+        login, destination, server = await handler.log_in(startup)
         if not login.ready:
             return False
-        client = greeter.client
+        client = handler.client
         session = Session(self._context, login, time.monotonic())
         relay = Relay(self, session, destination, client.transport, server.transport)
-        if greeter.permit is not None:
-            relay.mark_commit = greeter.permit.mark_commit
+        if handler.permit is not None:
+            relay.mark_commit = handler.permit.mark_commit
         self._relays.add(relay)
-        self._permits[relay] = greeter.permit
+        self._permits[relay] = handler.permit
         if session.key():
             self._by_key[session.key()] = relay
-        self._connections.opened(greeter.permit, session.key(), destination)
+        self._connections.opened(handler.permit, session.key(), destination)
         client.resume()
         server.resume()
         relay.report(session.tick)
@@ -259,7 +261,9 @@ class Proxy:
         if client.closed:
             relay.report(session.client_closed)
         if self._draining:
-            asyncio.get_running_loop().call_later(_FIRST_TURN, relay.report, session.drain)
+            asyncio.get_running_loop().call_later(
+                _FIRST_TRANSACTION_WAIT, relay.report, session.drain
+            )
         return True
 
     async def _forward_cancel(self, packet: bytes) -> None:
@@ -270,7 +274,7 @@ class Proxy:
             await self.canceller.forward(target, packet)
 
     def client_cancelled(self, key: bytes) -> Target:
-        """Tells the session that has this key, if it is here, and returns where it leads."""
+        """Tells the session with this key, if it is here. Returns where to send the cancel."""
         relay = self._by_key.get(key)
         if relay is None:
             return None
@@ -280,12 +284,12 @@ class Proxy:
         return Handled.HERE if unsent else relay.destination
 
 
-class _CountingGreeter(Greeter):
+class _PermitLoginHandler(LoginHandler):
     """Gets a connection permit after Postgres accepts the login, before the client is told."""
 
     def __init__(
         self,
-        client: Leg,
+        client: LoginSocket,
         config: Config,
         connector: Connector,
         certificate: Certificate | None,
@@ -295,7 +299,7 @@ class _CountingGreeter(Greeter):
         self._connections = connections
         self.permit: ConnectionPermit | None = None
 
-    async def admit(self, login: Login, server: Leg) -> None:
+    async def admit(self, login: Login, server: LoginSocket) -> None:
         try:
             self.permit = await self._connections.admit(login.startup.user, login.startup.database)
         except TooManyConnections as error:
@@ -304,7 +308,7 @@ class _CountingGreeter(Greeter):
             raise Refused(errors.TOO_MANY_CONNECTIONS, str(error)) from None
 
 
-class _Client(Leg):
+class _Client(LoginSocket):
     def __init__(self, proxy: Proxy, late: bool) -> None:
         super().__init__(asyncio.Event())
         self._proxy = proxy
@@ -314,7 +318,7 @@ class _Client(Leg):
         super().connection_made(transport)
         tune_socket(self.transport.get_extra_info("socket"))
         self._proxy.capacity.accept(self)
-        self._proxy.spawn(self._proxy.greet(self, self._late), "login")
+        self._proxy.spawn(self._proxy.handle_new_client(self, self._late), "login")
 
 
 async def wait_for(condition: Callable[[], bool], seconds: float) -> None:

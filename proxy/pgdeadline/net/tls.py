@@ -49,7 +49,7 @@ class Certificate:
         self, transport: asyncio.Transport, protocol: asyncio.Protocol, hello: bytes
     ) -> asyncio.Transport:
         """`hello` is what was read of the handshake already. Raises ConnectionError."""
-        context = _Primed(self.context, hello) if hello else self.context
+        context = _ContextWithHello(self.context, hello) if hello else self.context
         try:
             secured = await asyncio.get_running_loop().start_tls(
                 transport, protocol, context, server_side=True
@@ -67,7 +67,7 @@ def pause_exactly(transport: Any) -> None:
     transport.set_read_buffer_limits(high=1, low=0)
 
 
-class _Primed(ssl.SSLContext):
+class _ContextWithHello(ssl.SSLContext):
     """`start_tls` has no way to take bytes that were read before it, so they go in here."""
 
     def __new__(cls, context: ssl.SSLContext, hello: bytes) -> Self:

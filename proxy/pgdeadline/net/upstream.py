@@ -78,17 +78,17 @@ class Connector:
         addresses = await self._resolve()
         causes = []
         for address in addresses:
-            patience = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
+            timeout = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
             try:
                 try:
                     transport, tls = await self._open(
-                        address, protocol_factory, ask, optional, patience
+                        address, protocol_factory, ask, optional, timeout
                     )
                 except _HandshakeError:
                     if not optional:
                         raise
                     transport, tls = await self._open(
-                        address, protocol_factory, False, optional, patience
+                        address, protocol_factory, False, optional, timeout
                     )
             except UpstreamError as error:
                 causes.append(str(error))
@@ -136,7 +136,7 @@ class Connector:
         protocol_factory: ProtocolFactory,
         ask_for_tls: bool,
         tls_optional: bool,
-        patience: float | None,
+        timeout: float | None,
     ) -> tuple[asyncio.Transport, bool]:
         loop = asyncio.get_running_loop()
         path = address.socket_path
@@ -146,7 +146,7 @@ class Connector:
                 sock = on_failure.enter_context(socket.socket(socket.AF_UNIX if path else family))
                 sock.setblocking(False)
                 tune_socket(sock)
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await loop.sock_connect(sock, path or (address.host, address.port))
                 tls = ask_for_tls and await _request_tls(sock)
                 if tls:
@@ -170,7 +170,7 @@ class Connector:
         try:
             # The ssl module sends no SNI for a numeric host, and checks it against IP names.
             transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: _Handover(protocol_factory),
+                lambda: _HandshakeProtocol(protocol_factory),
                 sock=sock,
                 ssl=self._context,
                 server_hostname=self.upstream.address.host,
@@ -180,7 +180,7 @@ class Connector:
         return transport
 
 
-class _Handover(asyncio.Protocol):
+class _HandshakeProtocol(asyncio.Protocol):
     """Stands in during the handshake, whose failure calls `connection_lost` out of the blue."""
 
     def __init__(self, protocol_factory: ProtocolFactory) -> None:

@@ -16,7 +16,7 @@ from pgdeadline.net.upstream import Destination
 from pgdeadline.net.workers import commits
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
-from pgdeadline.net.workers.gates import WorkersTickets
+from pgdeadline.net.workers.gates import WorkerTickets
 from pgdeadline.observe.totals import Share
 from pgdeadline.policy.gate import Gates
 
@@ -41,8 +41,8 @@ class Child:
         self.channel = Channel(lambda message: receive(self, message))
         self.sessions: dict[int, WorkerSession] = {}
         self.free_mark_indexes: list[int] = []
-        self.tickets = WorkersTickets(gates, self.channel)
-        self.greeting = 0
+        self.tickets = WorkerTickets(gates, self.channel)
+        self.pending_logins = 0
         self.ready = self.draining = False
         self.heard_at = self.handed_at = monotonic()
         self.outdated = asyncio.Event()  # it lacks the latest policies
@@ -76,7 +76,7 @@ class Child:
         self.sessions[permit_id] = WorkerSession(mark_index)
 
     def load(self) -> tuple[int, float]:
-        return self.greeting + len(self.sessions), self.handed_at
+        return self.pending_logins + len(self.sessions), self.handed_at
 
     def hand(self, client: socket.socket, late: bool) -> bool:
         try:
@@ -84,7 +84,7 @@ class Child:
         except OSError:
             return False
         client.close()
-        self.greeting += 1
+        self.pending_logins += 1
         self.handed_at = monotonic()
         return True
 

@@ -8,7 +8,7 @@ from pgdeadline.net.workers.channel import Channel
 from pgdeadline.policy.gate import Gates, Ticket, Verdict
 
 
-class ParentsGates:
+class RemoteGates:
     """A worker's Gatekeeper. Every ticket waits, at least for the parent's answer."""
 
     def __init__(self, channel: Channel) -> None:
@@ -29,14 +29,14 @@ class ParentsGates:
             del self._tickets[number]
             self._channel.send(m.Leave(number, ticket.ran))
 
-    def hear(self, message: m.Decided) -> None:
+    def receive(self, message: m.Decided) -> None:
         # If it has crossed a Leave, that frees the slot.
         if ticket := self._tickets.get(message.number):
             ticket.verdict, ticket.admitted_at = message.verdict, message.admitted_at
             self.decided.append(ticket)
 
 
-class WorkersTickets:
+class WorkerTickets:
     """What one worker has at the parent's gates."""
 
     def __init__(self, gates: Gates, channel: Channel) -> None:

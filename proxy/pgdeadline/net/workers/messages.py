@@ -77,7 +77,7 @@ class Alive(NamedTuple):
     draining: bool
 
 
-class Greeted(NamedTuple):
+class LoginEnded(NamedTuple):
     """A connection that was handed over has become a session, or has been closed."""
 
 
@@ -127,5 +127,5 @@ class Reported(NamedTuple):
 
 Message = (
     Reply | Cancel | Start | Policy | Adopt | ReloadCertificates | Report | Drain | Hurry
-    | Alive | Greeted | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
+    | Alive | LoginEnded | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
 )  # fmt: skip

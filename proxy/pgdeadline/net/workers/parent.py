@@ -51,7 +51,7 @@ class Parent:
         self._totals = Totals()
         self._children: set[Child] = set()
         self._owners: dict[bytes, Child] = {}  # by cancel key
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._cancels: set[asyncio.Task[bool]] = set()
         self._ending = asyncio.Event()
@@ -59,7 +59,9 @@ class Parent:
 
     async def start(self) -> None:
         """Returns once every worker takes clients. Raises WorkerFailed."""
-        self._keepers = [asyncio.create_task(self._keep()) for _ in range(self.config.workers)]
+        self._supervisors = [
+            asyncio.create_task(self._keep_one_worker_running()) for _ in range(self.config.workers)
+        ]
         while sum(child.ready for child in self._children) < self.config.workers:
             if self._deaths:
                 raise WorkerFailed
@@ -102,13 +104,13 @@ class Parent:
         await wait_for(lambda: not any(c.responsive for c in self._children), MAX_STOP_TIME)
         for child in self._children:
             child.kill()
-        await asyncio.gather(*self._keepers)
+        await asyncio.gather(*self._supervisors)
         await wait_for(lambda: not self._cancels, _MAX_ANSWER_WAIT)
         for task in (*self._tasks, *self._cancels):
             task.cancel()
 
     def _all_gone(self) -> bool:
-        return all(keeper.done() for keeper in self._keepers)
+        return all(supervisor.done() for supervisor in self._supervisors)
 
     def _tell_all(self, message: m.Message) -> None:
         for child in self._children:
@@ -120,8 +122,7 @@ class Parent:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _keep(self) -> None:
-        """Keeps one worker running."""
+    async def _keep_one_worker_running(self) -> None:
         backoff = 0.0
         while not self._ending.is_set():
             began = monotonic()
@@ -196,8 +197,8 @@ class Parent:
                 child.tickets.enter(message)
             case m.Leave():
                 child.tickets.leave(message, monotonic())
-            case m.Greeted():
-                child.greeting -= 1
+            case m.LoginEnded():
+                child.pending_logins -= 1
             case m.Admit():
                 child.add_session(message.call_id)
                 self._spawn(self._admit(child, message))

@@ -25,7 +25,7 @@ from pgdeadline.net.upstream import Destination
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.commits import marks_in
-from pgdeadline.net.workers.gates import ParentsGates
+from pgdeadline.net.workers.gates import RemoteGates
 from pgdeadline.observe.logs import set_up_logging
 from pgdeadline.policy.tenant import Tenant
 
@@ -33,7 +33,7 @@ _ALIVE_EVERY: Final = 0.25
 _MAX_CANCEL_WAIT: Final = 2.0  # then Postgres gets the cancel all the same
 
 
-class _ParentsConnections(Connections):
+class _RemoteConnections(Connections):
     def __init__(self, channel: Channel, committing: mmap.mmap) -> None:
         super().__init__()
         self._committing = committing
@@ -61,8 +61,8 @@ class _ParentsConnections(Connections):
         if permit is not None:
             self._channel.send(m.Opened(self._permit_ids[permit], key, destination))
 
-    def greeted(self) -> None:
-        self._channel.send(m.Greeted())
+    def login_ended(self) -> None:
+        self._channel.send(m.LoginEnded())
 
     async def cancel_elsewhere(self, key: bytes) -> Target:
         target: Target = None
@@ -80,8 +80,8 @@ class Worker:
     def __init__(self, clients: socket.socket, committing: mmap.mmap) -> None:
         self._clients = clients
         self._channel = Channel(self._receive)
-        self._connections = _ParentsConnections(self._channel, committing)
-        self._gates = ParentsGates(self._channel)
+        self._connections = _RemoteConnections(self._channel, committing)
+        self._gates = RemoteGates(self._channel)
         self._tenants: list[Tenant] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
@@ -113,7 +113,7 @@ class Worker:
     def _receive(self, message: m.Message) -> None:
         match message:
             case m.Decided():
-                self._gates.hear(message)
+                self._gates.receive(message)
                 self._proxy.notify_decided()
             case m.Cancel(call_id, key):
                 self._channel.send(m.Reply(call_id, self._proxy.client_cancelled(key)))
@@ -136,7 +136,7 @@ class Worker:
     def _start(self, start: m.Start) -> None:
         set_up_logging(start.log_format, start.log_level)
         self._proxy = Proxy(start.config, self._connections, self._gates)
-        self._proxy.keep_house()
+        self._proxy.run_periodic_tasks()
         self._status = Status(self._proxy.tally, self._proxy.sessions)
         self._started = True
         gc.freeze()
@@ -152,7 +152,7 @@ class Worker:
         if fds:
             self._proxy.take(socket.socket(fileno=fds[0]), data == m.LATE)
         elif data:  # out of descriptors, so the kernel closed it
-            self._connections.greeted()
+            self._connections.login_ended()
         else:
             asyncio.get_running_loop().remove_reader(self._clients.fileno())
         return bool(data)

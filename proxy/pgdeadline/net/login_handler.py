@@ -25,7 +25,7 @@ from pgdeadline.wire.startup import (
 )
 
 _PEER_CREDENTIALS: Final = struct.Struct("3i")
-# Not the loop's own pool, where a crowd of logins would hold up the name lookups of cancels.
+# Not the loop's own pool, where many logins would hold up the name lookups of cancels.
 _DERIVING: Final = ThreadPoolExecutor(2, "scram")
 
 log = logging.getLogger("pgdeadline")
@@ -39,15 +39,15 @@ class Refused(Exception):
         self.reply = errors.fatal(code, message, hint=hint)
 
 
-class Leg(asyncio.Protocol):
+class LoginSocket(asyncio.Protocol):
     """A socket before its session starts. It reads no more than a login can need."""
 
     transport: asyncio.Transport
 
-    def __init__(self, stirred: asyncio.Event) -> None:
+    def __init__(self, activity: asyncio.Event) -> None:
         self.inbox = Inbox()
         self.closed = False
-        self.stirred = stirred
+        self.activity = activity
         self._paused = False
         self._under_tls: asyncio.Transport | None = None
 
@@ -59,7 +59,7 @@ class Leg(asyncio.Protocol):
         if self.inbox.size > MAX_LOGIN_MESSAGE:
             self._paused = True
             self.transport.pause_reading()
-        self.stirred.set()
+        self.activity.set()
 
     def eof_received(self) -> bool:
         self.connection_lost(None)
@@ -67,7 +67,7 @@ class Leg(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
-        self.stirred.set()
+        self.activity.set()
 
     def write(self, parts: list[bytes]) -> None:
         if parts and not self.transport.is_closing():
@@ -81,7 +81,7 @@ class Leg(asyncio.Protocol):
         self._under_tls = plain
 
     def close(self) -> None:
-        """Does not wait for a TLS client's goodbye, which would let it keep a descriptor."""
+        """Does not wait for TLS close_notify, which a client could withhold to keep a socket."""
         self.transport.close()
         if self._under_tls is not None:
             self._under_tls.close()
@@ -91,22 +91,26 @@ class Leg(asyncio.Protocol):
             self._paused = False
             self.transport.resume_reading()
 
-    async def stir(self) -> None:
+    async def wait_for_activity(self) -> None:
         """Waits until something happens on either socket of the connection."""
         if self.inbox.size <= MAX_LOGIN_MESSAGE:
             self.resume()
-        await self.stirred.wait()
-        self.stirred.clear()
+        await self.activity.wait()
+        self.activity.clear()
 
 
-class Greeter:
+class LoginHandler:
     """Raises Refused, ProtocolError, or ConnectionError if the client has left."""
 
     def __init__(
-        self, client: Leg, config: Config, connector: Connector, certificate: Certificate | None
+        self,
+        client: LoginSocket,
+        config: Config,
+        connector: Connector,
+        certificate: Certificate | None,
     ) -> None:
         self.client = client
-        self.server: Leg | None = None
+        self.server: LoginSocket | None = None
         self._config = config
         self._connector = connector
         # As in Postgres, a Unix socket has no TLS and needs none.
@@ -114,14 +118,14 @@ class Greeter:
         self._certificate = None if self._local else certificate
         self._tls = False
 
-    async def admit(self, login: Login, server: Leg) -> None:
-        """A hook: Postgres has accepted the login, and the client has not heard. May refuse."""
+    async def admit(self, login: Login, server: LoginSocket) -> None:
+        """A hook: Postgres has accepted the login, the client is not yet told. May refuse."""
 
     async def first_packet(self) -> Startup | bytes:
         """The StartupMessage, or a CancelRequest."""
         client = self.client
         while not client.inbox.size and not client.closed:
-            await client.stir()
+            await client.wait_for_activity()
         if is_direct_tls(client.inbox):
             await self._start_tls()
             if client.transport.get_extra_info("ssl_object").selected_alpn_protocol() != ALPN:
@@ -131,7 +135,7 @@ class Greeter:
             while (first := take_first_packet(client.inbox)) is None:
                 if client.closed:
                     raise ConnectionError
-                await client.stir()
+                await client.wait_for_activity()
             code, packet = first
             if code == messages.CANCEL_REQUEST_CODE:
                 return packet
@@ -142,7 +146,7 @@ class Greeter:
                 if code == messages.GSSENC_REQUEST_CODE or self._certificate is None:
                     client.write([DECLINE])
                 elif client.inbox.size:
-                    # Anyone on the path could have put it there, to pass for the client's own.
+                    # Anyone on the path could have injected these bytes as if from the client.
                     raise ProtocolError("received unencrypted data after SSL request")
                 else:
                     client.write([ACCEPT_TLS])
@@ -168,7 +172,7 @@ class Greeter:
             raise
         self._tls = True
 
-    async def log_in(self, startup: Startup) -> tuple[Login, Destination, Leg]:
+    async def log_in(self, startup: Startup) -> tuple[Login, Destination, LoginSocket]:
         """A login that is refused is returned too, with the client already told."""
         if not self._tls:
             self._allow_plain()
@@ -176,7 +180,7 @@ class Greeter:
         while True:
             server, destination = await self._connect(fallback)
             login = self._new_login(startup, destination, server)
-            await self._converse(login, server)
+            await self._exchange_messages(login, server)
             if login.ready:
                 await self.admit(login, server)
             # As libpq does, where pg_hba.conf admits only the other of TLS and plain.
@@ -202,7 +206,7 @@ class Greeter:
         problem = f"pgdeadline refuses logins without TLS, since {why}"
         raise Refused(errors.INVALID_AUTHORIZATION, problem, "Connect with sslmode=require.")
 
-    def _new_login(self, startup: Startup, destination: Destination, server: Leg) -> Login:
+    def _new_login(self, startup: Startup, destination: Destination, server: LoginSocket) -> Login:
         may_skip = self._may_skip_password(destination)
         if not self._tls or self._certificate is None:
             return Login(startup, False, may_skip)
@@ -212,8 +216,8 @@ class Greeter:
             return PasswordLogin(startup, may_skip, theirs, self._config.upstream.channel_binding)
         return Login(startup, True, may_skip, theirs == self._certificate.der)
 
-    async def _connect(self, fallback: bool) -> tuple[Leg, Destination]:
-        server = Leg(self.client.stirred)
+    async def _connect(self, fallback: bool) -> tuple[LoginSocket, Destination]:
+        server = LoginSocket(self.client.activity)
         try:
             async with asyncio.timeout(or_none(self._config.connect_timeout)):
                 _, destination = await self._connector.connect(lambda: server, fallback=fallback)
@@ -226,7 +230,7 @@ class Greeter:
         self.server = server
         return server, destination
 
-    async def _converse(self, login: Login, server: Leg) -> None:
+    async def _exchange_messages(self, login: Login, server: LoginSocket) -> None:
         client = self.client
         while True:
             login.step(client.inbox, server.inbox)
@@ -244,7 +248,7 @@ class Greeter:
                 raise Refused(errors.CANNOT_CONNECT_NOW, problem)
             if server.inbox.size <= MAX_LOGIN_MESSAGE:
                 server.resume()
-            await client.stir()
+            await client.wait_for_activity()
 
     def _may_skip_password(self, destination: Destination) -> bool:
         """Whether this client could have made, by itself, the connection that we made for it."""
