@@ -78,8 +78,8 @@ def _table(counts: RouteCounts, percentile: float) -> list[str]:
             f"{_duration(DURATIONS[-1])}, the longest time that is measured.",
         ]
     # On a bound of the histogram, so that the share above it is exact.
-    place = min(bisect_left(DURATIONS, max(typical * HEADROOM, MIN_BUDGET)), len(DURATIONS) - 1)
-    over = sum(durations[place + 1 :])
+    index = min(bisect_left(DURATIONS, max(typical * HEADROOM, MIN_BUDGET)), len(DURATIONS) - 1)
+    over = sum(durations[index + 1 :])
     lines = [
         head,
         *([] if route else ["# From statements without a route. Also for routes with no table."]),
@@ -91,7 +91,7 @@ def _table(counts: RouteCounts, percentile: float) -> list[str]:
         lines.append(
             f"# {cut:,} were cut short by a budget or timeout in force, so real times are longer."
         )
-    return [*lines, f'default = "{_duration(DURATIONS[place])}"']
+    return [*lines, f'default = "{_duration(DURATIONS[index])}"']
 
 
 def _duration(seconds: float) -> str:

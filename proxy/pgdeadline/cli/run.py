@@ -44,7 +44,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
 
 
 def _app_url(upstream: DatabaseUrl) -> DatabaseUrl:
-    """An upstream that names only a server leaves the app the login that it had."""
+    """If the upstream names only a server, the app keeps the login of its DATABASE_URL."""
     if not upstream.login and not upstream.path.strip("/"):
         with contextlib.suppress(ValueError):
             return DatabaseUrl.parse(os.environ.get("DATABASE_URL", ""))

@@ -55,7 +55,7 @@ async def _serve(settings: Settings) -> None:
         log.info("draining")
         await drain(hurry)
         log.info("stopping")
-    # The loop takes its handlers with it, and one more signal must not change the exit status.
+    # Closing the loop removes its handlers, and a late signal must not change the exit status.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
 
@@ -65,7 +65,7 @@ async def running(
 ) -> AsyncIterator[tuple[Address, Callable[[asyncio.Event], Awaitable[None]]]]:
     """Keeps a proxy and its metrics up. Gives the address for clients, and a way to drain.
 
-    It takes over from a proxy with the same `purpose`. Without one, it is like no other.
+    It takes over from a proxy with the same `purpose`. Without one, it matches no other.
     """
     config = proxy.config
     purpose = purpose or os.urandom(16).hex()
@@ -137,7 +137,7 @@ async def _open(name: str, address: Address, purpose: str, fix: str) -> Port:
     except OSError as error:
         if isinstance(error, OtherProxy):
             fix = f"a pgdeadline with other addresses has it; send that one SIGTERM, or {fix}"
-        # The system's words come wrapped in a longer sentence; resolver codes are negative.
+        # Python wraps the system's message in a longer one. Resolver codes are negative.
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         problem = f"{name}: cannot listen on {address} ({cause or error}): {fix}"
         raise CommandError(problem, status=1) from None

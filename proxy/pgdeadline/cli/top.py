@@ -51,7 +51,7 @@ class _Traffic:
         return sum(self.outcomes[outcome] for outcome in _STOPS)
 
     def rank(self) -> tuple[int, int]:
-        """Trouble first, then the busiest."""
+        """Rows with failures first, then the busiest."""
         return -self.stopped - self.would_stop, -sum(self.outcomes)
 
     def rates(self, seconds: float) -> Row:
@@ -234,10 +234,10 @@ def _running_row(statement: Running) -> Row:
 
 
 def _share(lines: int, sizes: list[int]) -> list[int]:
-    """Deals the lines out in turn, so that what one table leaves goes to the others."""
+    """Divides the lines evenly among tables. What a short table does not need goes to the rest."""
     room = [0] * len(sizes)
     for _ in range(lines):
-        if wanting := [place for place, size in enumerate(sizes) if room[place] < size]:
+        if wanting := [index for index, size in enumerate(sizes) if room[index] < size]:
             room[min(wanting, key=room.__getitem__)] += 1
     return room
 

@@ -27,7 +27,7 @@ _SECRET_KEY: Final = re.compile(r"password|secret|token|_key$")
 _ENCODE: Final = "percent-encode any / ? @ : in the user or password (%2F %3F %40 %3A)"
 _SOCKET_FOLDERS: Final = ("/var/run/postgresql", "/tmp")
 _WILDCARDS: Final = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-# With every `ssl...` key, these describe the way to Postgres and not the way to the proxy.
+# With every `ssl...` key, these describe the connection to Postgres, not to the proxy.
 _REPLACED: Final = ("host", "hostaddr", "port", "channel_binding", "requiressl")
 
 # What libpq takes from the environment when the URL is silent.
@@ -156,7 +156,7 @@ class DatabaseUrl:
         mode = "no-verify" if self._options().get("sslmode") == "no-verify" else "require"
         demanded = self._options().get("channel_binding", "").lower() == "require"
         if demanded and config.upstream.channel_binding != "require":
-            # The app's own demand, which the proxy is not meeting in its place.
+            # The app requires channel binding, and the proxy does not enforce that for it.
             return [f"sslmode={mode}", "channel_binding=require"]
         binding = environ.get("PGCHANNELBINDING", "prefer")
         if binding == "require" or (binding != "disable" and _binding_would_fail(config)):

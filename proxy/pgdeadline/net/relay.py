@@ -95,7 +95,7 @@ class Relay:
             self._crash()
 
     def report(self, event: Callable[[float], None]) -> None:
-        """Tells the session of anything but data."""
+        """Calls a session's handler for an event other than data, and acts on the result."""
         if self._closed:
             return
         try:
@@ -212,7 +212,7 @@ class Relay:
             self._probe = self._loop.call_later(_PROBE_EVERY, self._probe_client)
 
     def _arm(self, at: float) -> None:
-        """One timer, which moves only forward in time: most statements never touch it."""
+        """The one timer is reset only to fire earlier, so most statements never touch it."""
         if self._timer is not None:
             self._timer.cancel()
         self._armed = at
@@ -270,7 +270,7 @@ class Relay:
 
 
 def _write(write: Callable[[bytes], None], parts: list[bytes]) -> None:
-    """In one piece, unless that would mean copying a lot."""
+    """Joins the parts into one write, except large ones, which would be costly to copy."""
     if len(parts) == 1:
         write(parts[0])
         return

@@ -23,7 +23,7 @@ from pgdeadline.session.tally import Tally
 MAX_FILES: Final = 50_000
 MAX_TOTAL_BYTES: Final = 64 << 20
 POLL_EVERY: Final = 0.25
-STILL_FOR: Final = 1.0  # a half-written file may well parse
+STILL_FOR: Final = 1.0  # files must be unchanged this long, since a half-written one may parse
 _POLL_SHARE: Final = 0.02  # of a core; a big folder is polled less often
 _MAX_LOGGED: Final = 20
 _INDEXED_AT_ONCE: Final = 50
@@ -135,7 +135,7 @@ def load_policies(path: str | None) -> Policies:
 
 
 def index(tenants: Iterable[Tenant]) -> Policies:
-    """For a thread: it pauses as it goes."""
+    """Call it in a thread: it sleeps now and then to release the GIL."""
     return Policies(_paced(tenants))
 
 

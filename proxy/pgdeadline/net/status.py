@@ -46,7 +46,7 @@ class Status:
             connections[session.tenant()][_state(session)] += 1
             if running := session.running():
                 busy.append((running.started, session))
-        # Those may have moved on during a pause, so each is looked at afresh.
+        # A statement may have ended while this yielded, so each session is read again.
         async for _, session in paced(heapq.nsmallest(MAX_RUNNING, busy, key=lambda b: b[0])):
             if running := session.running():
                 snapshot["running"].append(_describe(session, running))

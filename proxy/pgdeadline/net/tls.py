@@ -63,7 +63,7 @@ class Certificate:
 
 
 def pause_exactly(transport: Any) -> None:
-    """A paused TLS transport reads ahead, and drops what it holds if it comes upon the close."""
+    """Stops a paused TLS transport from reading ahead: on a close it would drop what it holds."""
     transport.set_read_buffer_limits(high=1, low=0)
 
 

@@ -181,7 +181,7 @@ class Connector:
 
 
 class _HandshakeProtocol(asyncio.Protocol):
-    """Stands in during the handshake, whose failure calls `connection_lost` out of the blue."""
+    """Shields the real protocol from the `connection_lost` that a failed TLS handshake calls."""
 
     def __init__(self, protocol_factory: ProtocolFactory) -> None:
         self._protocol_factory = protocol_factory

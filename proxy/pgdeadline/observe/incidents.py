@@ -1,4 +1,4 @@
-"""Warnings that clients can cause at will. They share one rate limit, so a storm costs little."""
+"""Warnings that clients can cause at will. They share one rate limit, so a flood costs little."""
 
 import asyncio
 import atexit

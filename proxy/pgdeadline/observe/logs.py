@@ -27,7 +27,7 @@ def set_up_logging(log_format: str, level: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Escape whatever could start a new line or steer a terminal."""
+    """Escape whatever could start a new line or act as a terminal control code."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

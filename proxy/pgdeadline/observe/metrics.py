@@ -36,7 +36,7 @@ BY_TENANT: Final = {
     "queue_waiting": ("gauge", "Statements that wait for a slot."),
     "queue_wait_seconds": ("histogram", "How long statements waited for a slot or a refusal."),
 }
-# Labels: tenant and state on the first, none on the rest. So too each of COUNTERS, as <name>_total.
+# Only the first has labels: tenant and state. Each of COUNTERS is added as <name>_total.
 OVERALL: Final = {
     "connections": ("gauge", "Logged-in sessions."),
     "overrun_seconds": ("histogram", "How far past its deadline work stopped."),
@@ -57,7 +57,7 @@ EXPORTED_DURATIONS: Final = (
 
 _SERIES_IN_A_SLICE: Final = 32
 
-_Bounds = list[tuple[str, int]]  # the `le` label, and its place among the counts
+_Bounds = list[tuple[str, int]]  # the `le` label, and its index among the counts
 
 
 def _bounds(counted: list[float], exported: tuple[float, ...] = ()) -> _Bounds:
@@ -101,7 +101,7 @@ class _Slice(Collector):
             for values, row in self._rows:
                 assert isinstance(row, _Histogram)
                 below = list(accumulate(row.buckets["counts"]))
-                buckets = [(le, below[place]) for le, place in row.bounds]
+                buckets = [(le, below[index]) for le, index in row.bounds]
                 histogram.add_metric(_encodable(values), buckets, row.buckets["total"])
             yield histogram
         else:

@@ -78,7 +78,7 @@ Source = Callable[[], Awaitable[Snapshot]]
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """Lets traffic through as it goes. A thread would not: it keeps the GIL for 5 ms at a time."""
+    """Iterates with pauses for the event loop. A thread would hold the GIL for 5 ms at a time."""
     until = time.monotonic() + _SLICE
     for item in items:
         yield item
@@ -113,7 +113,7 @@ async def snapshot_of(tally: Tally) -> Snapshot:
 
 
 async def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
-    """One or more processes as if they were one. The arguments stay as they are."""
+    """Adds up the snapshots of one or more processes, without changing them."""
     routes: dict[tuple[str, str], RouteCounts] = {}
     async for counts in paced(counts for each in snapshots for counts in each["routes"]):
         key = (counts["tenant"], counts["route"])

@@ -1,4 +1,4 @@
-"""The snapshots of workers that come and go, as one whose counters never fall."""
+"""Adds up the snapshots of workers, dead ones included, so that counters never decrease."""
 
 import asyncio
 from typing import Final
@@ -15,7 +15,7 @@ class Share:
     def __init__(self) -> None:
         self.last: Snapshot | None = None
         self.arriving: list[RouteCounts] = []
-        self.folded: set[tuple[str, str]] = set()  # taking one out again would lower `other`
+        self.folded: set[tuple[str, str]] = set()  # routes counted as `other`, which must not fall
 
     def complete(self, snapshot: Snapshot) -> None:
         snapshot["routes"], self.arriving = self.arriving, []
@@ -25,7 +25,7 @@ class Share:
 class Totals:
     def __init__(self) -> None:
         self.named: set[str] = set()  # the routes that policies name
-        self._shown: dict[str, set[str]] = {}  # by tenant: the others that keep their name
+        self._shown: dict[str, set[str]] = {}  # by tenant: other routes with their own label
         self._were_named: set[tuple[str, str]] = set()
         self._living: set[Share] = set()
         self._dead: list[Snapshot] = []
@@ -43,7 +43,7 @@ class Totals:
             self._dead.append(last)
 
     def count(self, share: Share, counts: RouteCounts) -> None:
-        """Each worker keeps to MAX_ROUTES, but not to the same ones."""
+        """Applies MAX_ROUTES again, since each worker may have kept different routes."""
         key = (counts["tenant"], counts["route"])
         if key in share.folded or not self._keeps_name(*key):
             share.folded.add(key)

@@ -21,7 +21,7 @@ class Transaction:
         self.due = inf  # the earliest of all its limits
         self.due_source = ""
         self.idle_limit = inf
-        self.rule: Rule | None = None  # of its last statement; once one enforces, the last such
+        self.rule: Rule | None = None  # of its last enforced statement, or else of its last one
 
     def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
         """A copy with a statement's tags, which count only once the statement is let through."""
@@ -45,7 +45,7 @@ class Transaction:
         return self.rule is not None and self.rule.mode is Mode.ENFORCE
 
     def limit(self, rule: Rule) -> None:
-        """Brings `due` forward. Once it is enforced, nothing puts it back."""
+        """Applies a rule's limits to `due`. Once enforced, `due` can only get earlier."""
         if self.enforced():
             if rule.mode is not Mode.ENFORCE:
                 return
@@ -63,7 +63,7 @@ class Transaction:
 
 
 class Budget:
-    """A statement's limits: a timeout from when its turn comes, and its transaction's deadline."""
+    """A statement's limits: a timeout from its start time, and its transaction's deadline."""
 
     __slots__ = ("lock", "lock_source", "rule", "timeout", "timeout_source", "transaction")
 
@@ -72,11 +72,11 @@ class Budget:
         self.transaction = transaction
         self.timeout = inf
         self.timeout_source = ""
-        self.lock = inf  # inf leaves the rule's share of the budget
+        self.lock = inf  # if inf, the rule's `lock_share` applies
         self.lock_source = "the policy's lock"
 
-    def left(self, turn: float, now: float) -> float:
-        timeout, deadline = self.timeout - (now - turn), self.transaction.due - now
+    def left(self, start: float, now: float) -> float:
+        timeout, deadline = self.timeout - (now - start), self.transaction.due - now
         return timeout if timeout < deadline else deadline
 
     def has_lock_budget(self) -> bool:
@@ -86,18 +86,18 @@ class Budget:
         share = self.rule.lock_share
         return self.lock if self.lock < inf or share == inf else left * share
 
-    def source(self, turn: float) -> str:
-        return self.timeout_source if self._by_timeout(turn) else self.transaction.due_source
+    def source(self, start: float) -> str:
+        return self.timeout_source if self._by_timeout(start) else self.transaction.due_source
 
-    def whole(self, turn: float) -> float:
+    def whole(self, start: float) -> float:
         """The time that its source allowed: for a deadline, to the whole transaction."""
         transaction = self.transaction
         return (
-            self.timeout if self._by_timeout(turn) else max(0, transaction.due - transaction.began)
+            self.timeout if self._by_timeout(start) else max(0, transaction.due - transaction.began)
         )
 
-    def _by_timeout(self, turn: float) -> bool:
-        return turn + self.timeout < self.transaction.due
+    def _by_timeout(self, start: float) -> bool:
+        return start + self.timeout < self.transaction.due
 
 
 def inherited_budget(statement: Statement, transaction: Transaction) -> Budget | None:
@@ -109,16 +109,20 @@ def inherited_budget(statement: Statement, transaction: Transaction) -> Budget |
 
 
 def budget_for(
-    statement: Statement, transaction: Transaction, rule: Rule, spared: bool
+    statement: Statement, transaction: Transaction, rule: Rule, opted_out: bool
 ) -> Budget | None:
-    """None if nothing limits it. `spared`: the session has itself switched its timeout off."""
+    """None if nothing limits it. `opted_out`: the session has switched its own timeout off."""
     kind, tags = statement.kind, statement.tags
     if kind is Kind.CLEANUP or kind is Kind.REPLICATION:
         return None
     budget = Budget(rule, transaction)
     if tags is not None and tags.timeout is not None:
         budget.timeout, budget.timeout_source = tags.timeout, "the timeout tag"
-    elif transaction.deadline == transaction.timeout_at == inf and kind is Kind.DATA and not spared:
+    elif (
+        transaction.deadline == transaction.timeout_at == inf
+        and kind is Kind.DATA
+        and not opted_out
+    ):
         budget.timeout, budget.timeout_source = rule.default, "the policy's default"
     if rule.max < budget.timeout:
         budget.timeout, budget.timeout_source = rule.max, "the policy's max"

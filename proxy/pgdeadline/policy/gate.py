@@ -1,8 +1,8 @@
-"""Who gets a tenant's next slot in Postgres.
+"""Decides which transaction gets a tenant's next concurrency slot.
 
-First come, first served, until work starts to miss its deadline in the queue. From then on that
-order would start everything just too late, so whatever has little time left steps aside, and gets
-only the slots that nothing else wants.
+The queue is first come, first served, until work starts to miss its deadline in it. Under such
+overload that order would start everything just too late. So tickets with little time left are
+deferred: they move to a second queue, which is served only while the first is empty.
 """
 
 from collections import OrderedDict, deque
@@ -16,11 +16,11 @@ from pgdeadline.policy.rule import Slots
 MAX_ESTIMATES: Final = 1000  # routes of one tenant; past this they start afresh
 _SAMPLES: Final = 32
 _MIN_SAMPLES: Final = 3
-# After this long without a run, or of refusals, one goes ahead whatever the estimate, to renew it.
+# After this long without a run, or of refusals, one ticket is admitted to renew the estimate.
 _STALE_AFTER: Final = 1.0
 _OVERLOAD_LASTS: Final = 1.0
-_LULL: Final = 0.5  # this long without a miss, and the next one starts another overload
-_ASIDE_PER_SLOT: Final = 2
+_OVERLOAD_GAP: Final = 0.5  # a missed deadline after this long without one starts a new overload
+_DEFERRED_PER_SLOT: Final = 2
 
 
 class Verdict(Enum):
@@ -28,13 +28,13 @@ class Verdict(Enum):
     WAITING = auto()
     ADMITTED = auto()
     QUEUE_FULL = auto()
-    CROWDED_OUT = auto()  # by work that has more of its time left
+    CROWDED_OUT = auto()  # refused under overload, in favour of work with more time left
     HOPELESS = auto()  # it has less time left than its route's recent runs took
     LEFT = auto()
 
 
 class Ticket:
-    """One transaction's claim to a slot. It carries the limits, which is how a reload gets in."""
+    """One transaction's claim to a slot. It carries the limits, so a gate sees reloaded ones."""
 
     def __init__(self, slots: Slots, route: str, since: float, due: float) -> None:
         self.slots = slots
@@ -71,13 +71,13 @@ class Gate:
         self.in_use = 0
         self._decided = decided
         self._waiting: OrderedDict[Ticket, None] = OrderedDict()
-        self._aside: OrderedDict[Ticket, None] = OrderedDict()
+        self._deferred: OrderedDict[Ticket, None] = OrderedDict()
         self._estimates: dict[str, _Estimate] = {}
         self._overloaded_since = self._overloaded_until = -inf
         self._last_miss = -inf
 
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._aside)
+        return len(self._waiting) + len(self._deferred)
 
     def enter(self, ticket: Ticket, now: float) -> None:
         self.concurrency = ticket.slots.concurrency
@@ -89,21 +89,21 @@ class Gate:
             self._admit(ticket, now)
         elif self.waiting() < ticket.slots.queue:
             self._waiting[ticket] = None
-        elif self._aside:
-            self._decide(self._aside.popitem(last=False)[0], Verdict.QUEUE_FULL)
+        elif self._deferred:
+            self._decide(self._deferred.popitem(last=False)[0], Verdict.QUEUE_FULL)
             self._waiting[ticket] = None
         else:
             ticket.verdict = Verdict.QUEUE_FULL
 
     def leave(self, ticket: Ticket, now: float) -> None:
-        """Whatever its verdict, and any number of times."""
+        """Gives up the ticket's slot or queue entry, if it has one. Safe to call again."""
         verdict, ticket.verdict = ticket.verdict, Verdict.LEFT
         waited = verdict is Verdict.WAITING or ticket.admitted_at > ticket.since
         if waited and verdict is not Verdict.LEFT and ticket.due - now < 0.005:
             self._note_overload(now)
         if verdict is Verdict.WAITING:
             self._waiting.pop(ticket, None)
-            self._aside.pop(ticket, None)
+            self._deferred.pop(ticket, None)
         elif verdict is Verdict.ADMITTED:
             self.in_use -= 1
             if ticket.ran:
@@ -111,14 +111,14 @@ class Gate:
             self._fill(now)
 
     def _fill(self, now: float) -> None:
-        while self.in_use < self.concurrency and (self._waiting or self._aside):
+        while self.in_use < self.concurrency and (self._waiting or self._deferred):
             if self._waiting:
                 ticket = self._waiting.popitem(last=False)[0]
                 if now < self._overloaded_until and not self._has_time(ticket, now):
-                    self._step_aside(ticket, now)
+                    self._defer(ticket, now)
                     continue
             else:
-                ticket = self._aside.popitem()[0]
+                ticket = self._deferred.popitem()[0]
             if self._is_hopeless(ticket, now):
                 self._note_overload(now)
                 self._decide(ticket, Verdict.HOPELESS)
@@ -127,19 +127,19 @@ class Gate:
                 self._decided.append(ticket)
 
     def _note_overload(self, now: float) -> None:
-        if now - self._last_miss > _LULL:
+        if now - self._last_miss > _OVERLOAD_GAP:
             self._overloaded_since = now
         self._last_miss, self._overloaded_until = now, now + _OVERLOAD_LASTS
 
-    def _step_aside(self, ticket: Ticket, now: float) -> None:
-        """After a burst these still get their turn. Under lasting overload only a few can."""
-        self._aside[ticket] = None
+    def _defer(self, ticket: Ticket, now: float) -> None:
+        """After a short overload all deferred tickets can run. A long one keeps only a few."""
+        self._deferred[ticket] = None
         if self._last_miss - self._overloaded_since < _OVERLOAD_LASTS:
             return
-        for _ in range(len(self._aside) - _ASIDE_PER_SLOT * self.concurrency):
-            # Told now rather than at its deadline, which frees its app's connection.
+        for _ in range(len(self._deferred) - _DEFERRED_PER_SLOT * self.concurrency):
+            # Refusing it now, not at its deadline, frees the app's connection sooner.
             self._last_miss, self._overloaded_until = now, now + _OVERLOAD_LASTS
-            self._decide(self._aside.popitem(last=False)[0], Verdict.CROWDED_OUT)
+            self._decide(self._deferred.popitem(last=False)[0], Verdict.CROWDED_OUT)
 
     def _admit(self, ticket: Ticket, now: float) -> None:
         self.in_use += 1
@@ -161,7 +161,7 @@ class Gate:
         return now - min(estimate.last_run, estimate.refusing_since) <= _STALE_AFTER
 
     def _has_time(self, ticket: Ticket, now: float) -> bool:
-        """Half of its budget, or thrice a slow run if that is more and it ever had as much."""
+        """It needs half its budget left, or three slow runs if more, but never over 90% of it."""
         left, whole = ticket.due - now, ticket.due - ticket.since
         estimate = self._estimates.get(ticket.route)
         slow = 0.0 if estimate is None else estimate.high
@@ -176,7 +176,7 @@ class Gate:
 
 
 class Gatekeeper(Protocol):
-    """The gates, or a way to those of another process."""
+    """Grants slots: Gates in a single process, or a worker's link to its parent's Gates."""
 
     decided: list[Ticket]
 

@@ -16,7 +16,7 @@ Keys = Mapping[str, Callable[[object], object]]
 
 
 class Share(float):
-    """A part of the budget, where a duration could stand too."""
+    """A fraction of the budget, for a key that also takes a duration."""
 
 
 def _text(value: object) -> str:

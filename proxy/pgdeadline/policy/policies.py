@@ -64,7 +64,7 @@ class Policies:
 
 
 class _Index:
-    """Tenants by an exact name, or by the least shared piece of a glob's literal text."""
+    """Finds tenants by exact name, or by the piece of a glob's text that fewest others share."""
 
     def __init__(self) -> None:
         self._exact: dict[str, list[Tenant]] = {}
@@ -84,7 +84,7 @@ class _Index:
         return len(self._pieces.get(piece, ())), -len(piece)
 
     def near(self, name: str) -> list[list[Tenant]]:
-        """Groups that hold every tenant that fits, and few others."""
+        """Groups of candidates: every tenant that matches the name, and a few that do not."""
         pieces = {name[at : at + n] for n in self._lengths for at in range(len(name) - n + 1)}
         groups = [self._exact.get(name), *map(self._pieces.get, pieces)]
         return [group for group in groups if group]

@@ -56,8 +56,8 @@ def _document(data: bytes, file: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         text = f'not valid TOML: {error}: write each key and [table] once, as key = "value"'
         # Escaped, so that a curly quote or a no-break space shows.
-        if place := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
-            line = data.decode("utf-8-sig").split("\n")[int(place[1]) - 1]
+        if position := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
+            line = data.decode("utf-8-sig").split("\n")[int(position[1]) - 1]
             text += f"; the line reads {line.strip()[:_MAX_SHOWN]!a}"
     raise BadPolicies([Problem(file, "", text)])
 

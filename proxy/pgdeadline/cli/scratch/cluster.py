@@ -37,7 +37,7 @@ for _ in 1 2 3 4 5; do rm -rf "$2" && break; sleep 1; done
 class Cluster:
     """Runs inside `with`. Its superuser has a random password.
 
-    `files` are written into `folder`, for the server's eyes only; `{folder}` in a setting's
+    `files` are written into `folder`, readable only by the server; `{folder}` in a setting's
     value stands for that folder.
     """
 

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class ScratchError(Exception):
-    """A scratch server could not be had. The message says why, in words for the user."""
+    """No scratch server could be set up. The message says why, in words for the user."""
 
 
 def server_user() -> pwd.struct_passwd | None:

@@ -10,7 +10,7 @@ from typing import Any, Final, get_args
 from pgdeadline.net.workers.messages import Message, Reply
 from pgdeadline.observe.snapshot import paced
 
-MAX_UNSENT: Final = 32 << 20  # a peer this far behind is taken for dead
+MAX_UNSENT: Final = 32 << 20  # a peer this far behind is treated as dead
 _HEADER: Final = struct.Struct("=IB")  # the size of the fields, and the kind
 _KINDS: Final = get_args(Message)
 _NUMBERS: Final = {kind: number for number, kind in enumerate(_KINDS)}

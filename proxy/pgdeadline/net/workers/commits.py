@@ -1,6 +1,7 @@
-"""A byte for each session of a worker, in memory that its parent can read after a crash.
+"""Commit marks: a byte of shared memory for each session, set before a worker sends a COMMIT.
 
-The worker sets it before it sends a COMMIT. A message could die with the worker.
+After a worker crashes, the parent reads them so as not to cancel a commit. A message would not
+do, since it could be lost in the crash.
 """
 
 import mmap

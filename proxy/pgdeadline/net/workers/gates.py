@@ -1,4 +1,4 @@
-"""The parent has the only gates. A worker's ticket has a twin there, known by its number."""
+"""Slots for all workers are kept in the parent, which has a numbered copy of each ticket."""
 
 import itertools
 from functools import partial
@@ -30,14 +30,14 @@ class RemoteGates:
             self._channel.send(m.Leave(number, ticket.ran))
 
     def receive(self, message: m.Decided) -> None:
-        # If it has crossed a Leave, that frees the slot.
+        # An unknown ticket has already left, and its Leave message frees the slot.
         if ticket := self._tickets.get(message.number):
             ticket.verdict, ticket.admitted_at = message.verdict, message.admitted_at
             self.decided.append(ticket)
 
 
 class WorkerTickets:
-    """What one worker has at the parent's gates."""
+    """The parent's copies of one worker's tickets."""
 
     def __init__(self, gates: Gates, channel: Channel) -> None:
         self._gates = gates
@@ -48,7 +48,7 @@ class WorkerTickets:
         ticket = Ticket(asked.slots, asked.route, asked.since, asked.due)
         self._tickets[asked.number] = ticket
         ticket.notify = partial(self._tell, asked.number)
-        # By the worker's reading of the shared clock, or the trip here would look like a queue.
+        # Use the worker's timestamp, or the message's delay would count as time in the queue.
         self._gates.enter(ticket, asked.since)
         self._tell(asked.number)
         self._tell_decided()
@@ -60,7 +60,7 @@ class WorkerTickets:
         self._tell_decided()
 
     def leave_all(self, now: float) -> None:
-        """The worker has ended. Its places go first, so that its slots pass to the living."""
+        """The worker has ended. Waiting tickets go first, so freed slots go to other workers."""
         tickets, self._tickets = self._tickets.values(), {}
         for ticket in sorted(tickets, key=lambda each: each.verdict is Verdict.ADMITTED):
             self._gates.leave(ticket, now)

@@ -28,7 +28,7 @@ _FIRST_BACKOFF: Final = 0.1
 _MAX_BACKOFF: Final = 5.0
 _STEADY_AFTER: Final = 10.0  # a worker that lived this long is replaced without backoff
 _MAX_ANSWER_WAIT: Final = 1.0
-_COLLECT_EVERY: Final = 5.0  # what a worker counted since dies with it
+_COLLECT_EVERY: Final = 5.0  # a worker that dies loses what it counted since the last collection
 _FULL: Final = "too many connections for one pgdeadline worker"
 
 log = logging.getLogger("pgdeadline")
@@ -265,7 +265,7 @@ class Parent:
 
 
 async def _report(child: Child) -> None:
-    await child.reported.wait()  # an earlier one would miss what has happened since
+    await child.reported.wait()  # a report already under way could miss recent events
     if child.channel.closed.is_set():
         return
     if child.reported.is_set():

@@ -177,7 +177,7 @@ class Worker:
 
 
 def _end_with_parent() -> None:
-    """For an event loop that is stuck. Standard input is a pipe that only the parent holds."""
+    """Exits even if the event loop is stuck. Standard input closes when the parent ends."""
     os.read(0, 1)
     time.sleep(MAX_STOP_TIME)
     os._exit(1)
