@@ -19,7 +19,7 @@ test: servers
 # The tests that bear most on the data path, against the build that `pip install` gives.
 # For all of them: make test-compiled ON_DATA_PATH=tests
 ON_DATA_PATH ?= tests/session tests/sql tests/policy tests/fuzz $(wildcard $(patsubst %,tests/e2e/test_%*.py, \
-	admission backpressure bursts cancels expired modes rolled_back same_random same_copy))
+	admission backpressure cancels expired modes repeats rolled_back same_random same_copy))
 test-compiled: servers $(COMPILED)
 	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat $(ON_DATA_PATH) $(ARGS)
 

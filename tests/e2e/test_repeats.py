@@ -1,4 +1,4 @@
-"""A burst of plain SELECTs takes short cuts, and neither it nor what follows can tell."""
+"""A statement that is run many times keeps its limits, and changes nothing for later ones."""
 
 import pytest
 
@@ -33,12 +33,12 @@ def runner(client, way, text):
     return lambda value: client.ask(bind(str(value), statement="s") + execute() + SYNC)
 
 
-def burst(run):
+def repeat(run):
     for value in range(1, 7):
         assert run(value).status == "I"
 
 
-def test_whatever_follows_a_burst_is_answered_as_directly(shop, proxy, way, budget):
+def test_what_follows_repeats_gets_the_replies_of_a_direct_connection(shop, proxy, way, budget):
     def conversation(client, tag):
         run = runner(client, way, lambda: tag(SELECT))
         failing = extended(tag(SELECT), "0") + extended(tag("SELECT abs(1)")) + SYNC
@@ -56,9 +56,9 @@ def test_whatever_follows_a_burst_is_answered_as_directly(shop, proxy, way, budg
             [SYNC, query("SHOW statement_timeout")],
             [query("DISCARD ALL"), query(NAMES)],
         ]:
-            burst(run)
+            repeat(run)
             assert run(0).sqlstates == ["22012"]
-            burst(run)
+            repeat(run)
             for flight in flights:
                 client.ask(flight)
             client.look_from_outside()
@@ -73,31 +73,31 @@ def sleeper(client, way, tag):
     return runner(client, way, lambda: tag(sql))
 
 
-def test_a_timeout_in_mid_burst(client, way):
+def test_a_repeated_statement_still_times_out(client, way):
     run = sleeper(client, way, lambda sql: timeout("300ms") + sql)
-    burst(run)
+    repeat(run)
     with takes(0.29):
         replies = run(0)
     assert_timed_out(replies)
     assert "the timeout tag" in replies.error["D"]
-    burst(run)
+    repeat(run)
 
 
-def test_each_statement_of_a_burst_has_its_own_deadline(client):
+def test_each_repeat_has_its_own_deadline(client):
     seconds = 600
     run = sleeper(client, "simple", lambda sql: deadline_in(seconds) + sql)
-    burst(run)
+    repeat(run)
     seconds = 0.2
     replies = run(0)
     assert_timed_out(replies)
     assert "the deadline tag" in replies.error["D"]
 
 
-def test_a_lock_timeout_in_mid_burst(client, direct, way):
+def test_a_repeated_statement_keeps_its_lock_timeout(client, direct, way):
     holder, tag = direct(), "/*timeout='10s',lock_timeout='50ms'*/ "
     holder.run("BEGIN")
     run = runner(client, way, lambda: tag + SELECT)
-    burst(run)
+    repeat(run)
     holder.run("LOCK items")
     error = run(1).error
     # A prepared statement waits in its Bind, where no text is being read.
@@ -107,12 +107,12 @@ def test_a_lock_timeout_in_mid_burst(client, direct, way):
     assert "the lock_timeout tag" in error["D"]
 
 
-def test_a_burst_leaves_no_limit_and_loosens_none(client, way):
+def test_repeats_leave_no_limit_behind_and_loosen_none(client, way):
     run = sleeper(client, way, lambda sql: timeout("200ms") + sql)
-    burst(run)
+    repeat(run)
     assert not client.query("SELECT pg_sleep(0.25)").errors
-    burst(run)
+    repeat(run)
     client.run("SET statement_timeout = 100")
-    burst(run)
+    repeat(run)
     error = run(0).error
     assert (error["C"], error.get("D")) == ("57014", None)
