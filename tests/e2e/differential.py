@@ -15,7 +15,7 @@ SELECT (SELECT count(*) || ' rows, ' || left(string_agg(id || '=' || left(name, 
 
 
 class Recorder(Client):
-    """A client that notes each flight it sends, with the replies that it read afterwards."""
+    """A client that records each write it makes, with the replies that it read afterwards."""
 
     def __init__(self, host, port, shop):
         self.transcript = [(b"login", Replies())]
@@ -31,7 +31,7 @@ class Recorder(Client):
         reply = super().read(*timeout)
         if reply.kind == "S":
             name, value = reply.body.split(b"\0", 1)
-            if self._reported.get(name) == value:  # the proxy may probe a stalled client so
+            if self._reported.get(name) == value:  # the proxy's probe of a stalled client
                 return self.read(*timeout)
             self._reported[name] = value
         noted = reply
@@ -85,7 +85,7 @@ def assert_same(shop, proxy, conversation, tag, **login):
     assert not differences, "\n".join(differences[:5])
     assert len(actual) == len(expected)
     assert not actual_log - expected_log, "the server's log has complaints that the proxy caused"
-    # An error that the log lacks means that the check above was blind.
+    # If the log lacks an error, the check above could not have seen anything.
     assert expected_log or not any(replies.errors for _, replies in expected)
 
 

@@ -1,4 +1,4 @@
-"""What the behaviour tests say again and again."""
+"""Tags, statements and assertions that the end-to-end tests share."""
 
 import time
 from contextlib import contextmanager

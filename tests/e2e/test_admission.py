@@ -26,14 +26,14 @@ TENANTS = {
     "short": ONE + "queue = 1\n",
     "impatient": ONE + 'queue_timeout = "300ms"\n',
     "full": ONE + "queue = 0\nconnections = 1\n",
-    "watched": ONE + "queue = 0\n",
+    "observed": ONE + "queue = 0\n",
     "two": "[limits]\nconcurrency = 2\n",
     "growing": ONE,
 }
 
 
 def write_policy(folder, name, limits):
-    top = 'mode = "observe"' if name == "watched" else 'tenant_tags = ["customer"]'
+    top = 'mode = "observe"' if name == "observed" else 'tenant_tags = ["customer"]'
     (folder / f"{name}.toml").write_text(f'{top}\n[match]\ndatabase = "gate_{name}"\n{limits}')
 
 
@@ -192,8 +192,8 @@ def test_a_lasting_overload_still_finishes_work(log_in):
 
 
 def test_observe_mode_queues_nothing(log_in, request_of):
-    holding(log_in("watched"))
-    assert log_in("watched").ask(request_of("SELECT 1")).value == "1"
+    holding(log_in("observed"))
+    assert log_in("observed").ask(request_of("SELECT 1")).value == "1"
 
 
 def test_a_cancel_counts_against_no_limit(server, log_in, request_of):
@@ -231,7 +231,7 @@ def test_the_cancel_of_a_queued_statement_spares_the_next(gated, log_in):
     assert waiter.until().commands == ["SELECT 1"]
 
 
-def test_work_ahead_of_a_goodbye_runs_if_a_slot_is_free(server, gated, log_in):
+def test_work_ahead_of_terminate_runs_if_a_slot_is_free(server, gated, log_in):
     for count in range(1, 4):
         client = log_in()
         client.send(query("/*tenant='customer'*/ " + INSERT) + wire.message("X"))
@@ -240,7 +240,7 @@ def test_work_ahead_of_a_goodbye_runs_if_a_slot_is_free(server, gated, log_in):
         wait_for(gated, in_use=0)
 
 
-def test_work_ahead_of_a_goodbye_does_not_wait_for_a_slot(server, gated, log_in):
+def test_work_ahead_of_terminate_does_not_wait_for_a_slot(server, gated, log_in):
     holder, client = holding(log_in()), log_in()
     before = gated.metrics().total("pgdeadline_connections", tenant="one")
     client.send(query(INSERT) + wire.message("X"))

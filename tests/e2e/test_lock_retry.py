@@ -111,7 +111,7 @@ def test_the_statements_own_notice_comes_once(tenant, reader, flight, kinds):
 WRITE = "INSERT INTO free VALUES (1)"
 NOT_RETRIED = {
     "second": wire.query("BEGIN") + wire.query(WRITE) + wire.query(ALTER),
-    "second in its unit": extended(WRITE) + extended(ALTER) + SYNC,
+    "second in its batch": extended(WRITE) + extended(ALTER) + SYNC,
     "adopted by BEGIN": extended(WRITE) + extended("BEGIN") + extended(ALTER) + SYNC,
     "after a Bind": (
         wire.query("BEGIN") + parse("SELECT 1") + bind(portal="p") + SYNC + wire.query(ALTER)

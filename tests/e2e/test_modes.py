@@ -39,7 +39,7 @@ TENANTS = {
 }
 NAP = "SELECT pg_sleep(0.1)"
 ROWS = wire.copy_data("line\n") + wire.COPY_DONE
-passive_modes = pytest.mark.parametrize("mode", ["observe", "off"])
+non_enforcing_modes = pytest.mark.parametrize("mode", ["observe", "off"])
 
 
 class Tap(Link):
@@ -86,7 +86,7 @@ def tenant(proxied, tap):
     return log_in
 
 
-@passive_modes
+@non_enforcing_modes
 def test_nothing_is_stopped_or_changed(tenant, tap, shop, mode):
     client = tenant(mode)
     script = [
@@ -111,7 +111,7 @@ def test_nothing_is_stopped_or_changed(tenant, tap, shop, mode):
     assert (tap.cancels, shop.added()) == ([], [4])
 
 
-@passive_modes
+@non_enforcing_modes
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_conversation_arrives_as_it_was_sent(tenant, tap, shop, direct, mode, seed):
     # Should a COPY fail, the proxy drops its data, and has to ask how far the server has read.
@@ -124,11 +124,11 @@ def test_a_random_conversation_arrives_as_it_was_sent(tenant, tap, shop, direct,
     assert len(script) > 10
 
 
-@passive_modes
-@pytest.mark.parametrize("goodbye", [b"", TERMINATE])
-def test_a_client_that_leaves_is_not_cancelled(tenant, tap, shop, mode, goodbye):
+@non_enforcing_modes
+@pytest.mark.parametrize("last_message", [b"", TERMINATE])
+def test_a_client_that_leaves_is_not_cancelled(tenant, tap, shop, mode, last_message):
     client = tenant(mode)
-    client.send(wire.query("INSERT INTO items SELECT 4, pg_sleep(0.35)") + goodbye)
+    client.send(wire.query("INSERT INTO items SELECT 4, pg_sleep(0.35)") + last_message)
     client.close()
     shop.wait_for_exit(client.pid)
     assert (tap.cancels, shop.added()) == ([], [4])

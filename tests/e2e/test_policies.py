@@ -119,15 +119,15 @@ def test_a_tag_replaces_the_default_up_to_max(tenant, send):
 SLOW_DDL = "ALTER TABLE items ADD CHECK (id > 1 OR pg_sleep({})::text = '')"
 
 
-def test_the_default_spares_ddl_and_max_does_not(tenant, send):
-    spared, capped = tenant("hasty"), tenant("capped")
-    spared.run("BEGIN")
-    assert send(spared, SLOW_DDL.format(0.1)).commands == ["ALTER TABLE"]
-    spared.run("ROLLBACK")
+def test_the_default_exempts_ddl_and_max_does_not(tenant, send):
+    exempt, capped = tenant("hasty"), tenant("capped")
+    exempt.run("BEGIN")
+    assert send(exempt, SLOW_DDL.format(0.1)).commands == ["ALTER TABLE"]
+    exempt.run("ROLLBACK")
     assert_timed_out(send(capped, SLOW_DDL.format(30)))
 
 
-def test_the_default_spares_pg_dump(proxy, shop, direct):
+def test_the_default_exempts_pg_dump(proxy, shop, direct):
     holder = direct()
     holder.run("BEGIN; LOCK items")
     holder.send(wire.query("SELECT pg_sleep(0.8); COMMIT"))
@@ -167,7 +167,7 @@ ZERO = "SET statement_timeout = 0"
         (["BEGIN", "SET LOCAL statement_timeout = 0", "COMMIT"], 20),
     ],
 )
-def test_the_default_spares_a_session_while_its_own_timeout_is_zero(tenant, statements, expected):
+def test_the_default_exempts_a_session_while_its_own_timeout_is_zero(tenant, statements, expected):
     client = tenant("shop")
     flight = b"".join(map(wire.query, [*statements, LIMITS]))
     last = client.ask(flight, count=len(statements) + 1).of("D")[-1]
@@ -283,7 +283,7 @@ def test_nothing_that_a_client_says_lifts_max(tenant, send):
 
 
 @pytest.mark.parametrize("name", ["idle", "mortal"])
-def test_a_session_is_retired_only_between_transactions(tenant, shop, name):
+def test_a_session_is_closed_only_between_transactions(tenant, shop, name):
     client = tenant(name)
     client.run("BEGIN; INSERT INTO items VALUES (4, 'four')")
     time.sleep(0.5)

@@ -95,9 +95,9 @@ def test_messages_may_arrive_one_at_a_time(same_anywhere):
 def test_several_syncs_may_be_in_flight(same_anywhere):
     @same_anywhere
     def _(client, tag):
-        units = [extended(tag(INSERT), key, "x") + SYNC for key in ["10", "11", "10", "12"]]
-        units += [SYNC, FLUSH + SYNC, query(tag(COUNT)), query(tag("")), extended(COUNT) + SYNC]
-        client.ask(b"".join(units), count=len(units))
+        batches = [extended(tag(INSERT), key, "x") + SYNC for key in ["10", "11", "10", "12"]]
+        batches += [SYNC, FLUSH + SYNC, query(tag(COUNT)), query(tag("")), extended(COUNT) + SYNC]
+        client.ask(b"".join(batches), count=len(batches))
 
 
 def test_tagged_and_untagged_statements_may_share_a_batch(same_anywhere):

@@ -47,7 +47,7 @@ def proxied(proxy, shop, servers):
     return lambda proxy=proxy: servers.enter_context(TlsClient(proxy)).login(**shop.credentials)
 
 
-def say_goodbye(client):
+def send_close_notify(client):
     with contextlib.suppress(ssl.SSLWantReadError):
         client.socket.unwrap()
 
@@ -55,11 +55,11 @@ def say_goodbye(client):
 def test_close_notify_alone_frees_the_backend(client, shop):
     client.send(query(SLEEP))
     shop.wait_for_sleep(client.pid)
-    say_goodbye(client)
+    send_close_notify(client)
     shop.wait_for_exit(client.pid)
 
 
-@pytest.mark.parametrize("leave", [TlsClient.close, say_goodbye])
+@pytest.mark.parametrize("leave", [TlsClient.close, send_close_notify])
 def test_work_sent_ahead_of_terminate_commits(proxied, start_proxy, postgres, pair, shop, leave):
     client = proxied(start_proxy(postgres, *pair.flags, "--goodbye-grace", "1min"))
     client.send(query("INSERT INTO items SELECT 11, pg_sleep(0.1)::text") + TERMINATE)

@@ -11,7 +11,7 @@ from tests.support.link import Link
 from tests.support.network import FAR, NEAR, Network
 from tests.support.wire import query
 
-# A minute's patience becomes 4 s, the least that the kernel's whole seconds allow.
+# Shortens the one-minute limit to 4 s, the least that the kernel's whole seconds allow.
 SHORT_KEEPALIVE = """
 from pgdeadline.net import liveness
 liveness.KEEPALIVE_IDLE = liveness.KEEPALIVE_INTERVAL = 1

@@ -118,7 +118,7 @@ def test_a_client_that_leaves_the_queue_writes_nothing(pooled, pooler, log_in, t
     wait_until(waiting)
     before = cancels()
     client.close()
-    # Cancels do nothing there, so a reset follows, which PgBouncer sees when the turn comes.
+    # Cancels do nothing there, so a reset follows, which PgBouncer sees once it has a server.
     wait_until(lambda: cancels() >= before + 3)
     holder.run("SELECT pg_sleep(0.2)")
     holder.run("COMMIT")

@@ -32,7 +32,7 @@ class Transaction:
 
 
 @dataclass
-class Unit:
+class Batch:
     """What one ReadyForQuery answers."""
 
     data: bytes
@@ -63,7 +63,7 @@ class Writer:
 
     def stand_by(self, done):
         while not done.wait(0.002) and len(self.violations) < 10:
-            self.play(lambda: self.exchange([self.neighbour("bystander")], calm=True))
+            self.play(lambda: self.exchange([self.neighbour("bystander")], undisturbed=True))
 
     def play(self, shape):
         try:
@@ -112,7 +112,7 @@ class Writer:
         transaction, count = self.begin("block"), self.random.randint(1, 4)
         budget, spanned = self.budget() + 0.003, self.random.random() < 0.5
         begin = (self.tag(budget * (count + 1)) if spanned else "") + "BEGIN"
-        (replies,) = self.exchange([Unit(self.either(begin), spanned)], calm=True)
+        (replies,) = self.exchange([Batch(self.either(begin), spanned)], undisturbed=True)
         for _ in range(count):
             if replies.errors:
                 break
@@ -122,16 +122,16 @@ class Writer:
                 self.number(transaction), self.near(budget)
             )
             data = self.either((f"/*timeout='{budget:.4f}s'*/ " if tagged else "") + sql)
-            (replies,) = self.exchange([Unit(data, spanned or tagged)])
+            (replies,) = self.exchange([Batch(data, spanned or tagged)])
         if spanned and self.random.random() < 0.05:
             self.events["pauses before COMMIT"] += 1
             time.sleep(self.random.uniform(0.03, 0.09))  # about when the proxy rolls back
         if replies.status == "I":
             return
-        commit = Unit(self.either("COMMIT"), spanned, None if replies.errors else transaction)
+        commit = Batch(self.either("COMMIT"), spanned, None if replies.errors else transaction)
         (ended,) = self.exchange([commit])
         if ended.status != "I":  # a cancel can stop a COMMIT before it starts
-            self.exchange([Unit(query("ROLLBACK"), False)], calm=True)
+            self.exchange([Batch(query("ROLLBACK"), False)], undisturbed=True)
         elif not ended.errors and ended.commands != ["ROLLBACK" if replies.errors else "COMMIT"]:
             self.violations.append(f"COMMIT got {ended} after {replies}")
 
@@ -154,7 +154,7 @@ class Writer:
         else:
             sql = template.format(number, seconds or self.near(budget))
             data = self.either(self.tag(budget) + sql)
-        return Unit(data, True, transaction)
+        return Batch(data, True, transaction)
 
     def several(self, shape):
         """One implicit transaction under one deadline."""
@@ -163,13 +163,13 @@ class Writer:
         texts = [INSERT.format(self.number(transaction), self.near(budget)) for _ in range(count)]
         texts[0] = self.tag(budget * count * 0.85, "deadline") + texts[0]
         if self.random.random() < 0.3:
-            return Unit(query(";".join(texts)), True, transaction)
-        return Unit(b"".join(map(extended, texts)) + SYNC, True, transaction)
+            return Batch(query(";".join(texts)), True, transaction)
+        return Batch(b"".join(map(extended, texts)) + SYNC, True, transaction)
 
     def neighbour(self, shape="neighbour"):
         transaction = self.begin(shape)
         sql = INSERT.format(self.number(transaction), self.near(self.budget()))
-        return Unit(self.either(sql), False, transaction)
+        return Batch(self.either(sql), False, transaction)
 
     def begin(self, shape):
         self.transactions.append(Transaction(shape))
@@ -200,26 +200,26 @@ class Writer:
         self.random.choice([self.client.close, self.client.reset])()
         raise Left
 
-    def exchange(self, units, calm=False):
-        """Sends the units in one flight. Unless `calm`, the client may cancel or leave."""
-        for unit in units:
-            if unit.commits:
-                unit.commits.told = UNKNOWN
-        self.client.send(b"".join(unit.data for unit in units))
-        luck = 1 if calm else self.random.random()
+    def exchange(self, batches, undisturbed=False):
+        """Sends the batches in one write. Unless `undisturbed`, the client may cancel or leave."""
+        for batch in batches:
+            if batch.commits:
+                batch.commits.told = UNKNOWN
+        self.client.send(b"".join(batch.data for batch in batches))
+        luck = 1 if undisturbed else self.random.random()
         if luck < 0.007:
             self.leave()
         if cancelled := luck < 0.025:
             time.sleep(self.random.uniform(0, 0.008))
             self.events["client cancels"] += 1
             self.client.cancel()
-        answers = [self.client.until() for _ in units]
-        for unit, replies in zip(units, answers, strict=True):
-            if unit.commits:
-                unit.commits.told = FAILED if replies.errors else ACKNOWLEDGED
+        answers = [self.client.until() for _ in batches]
+        for batch, replies in zip(batches, answers, strict=True):
+            if batch.commits:
+                batch.commits.told = FAILED if replies.errors else ACKNOWLEDGED
             if replies.notices or replies.sqlstates not in ([], ["57014"], ["55P03"]):
-                self.violations.append(f"{unit.data} got {replies}")
-            elif replies.errors and not (unit.timed or cancelled):
-                self.violations.append(f"the untimed {unit.data} was stopped: {replies}")
+                self.violations.append(f"{batch.data} got {replies}")
+            elif replies.errors and not (batch.timed or cancelled):
+                self.violations.append(f"the untimed {batch.data} was stopped: {replies}")
             self.events.update(f"errors {code}" for code in replies.sqlstates)
         return answers
