@@ -51,7 +51,7 @@ class _Traffic:
         return sum(self.outcomes[outcome] for outcome in _STOPS)
 
     def rank(self) -> tuple[int, int]:
-        """Rows with failures first, then the busiest."""
+        """Most stopped statements first, then the busiest."""
         return -self.stopped - self.would_stop, -sum(self.outcomes)
 
     def rates(self, seconds: float) -> Row:

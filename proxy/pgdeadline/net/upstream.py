@@ -78,17 +78,17 @@ class Connector:
         addresses = await self._resolve()
         causes = []
         for address in addresses:
-            timeout = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
+            connect_limit = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
             try:
                 try:
                     transport, tls = await self._open(
-                        address, protocol_factory, ask, optional, timeout
+                        address, protocol_factory, ask, optional, connect_limit
                     )
                 except _HandshakeError:
                     if not optional:
                         raise
                     transport, tls = await self._open(
-                        address, protocol_factory, False, optional, timeout
+                        address, protocol_factory, False, optional, connect_limit
                     )
             except UpstreamError as error:
                 causes.append(str(error))
@@ -136,7 +136,7 @@ class Connector:
         protocol_factory: ProtocolFactory,
         ask_for_tls: bool,
         tls_optional: bool,
-        timeout: float | None,
+        connect_limit: float | None,
     ) -> tuple[asyncio.Transport, bool]:
         loop = asyncio.get_running_loop()
         path = address.socket_path
@@ -146,7 +146,7 @@ class Connector:
                 sock = on_failure.enter_context(socket.socket(socket.AF_UNIX if path else family))
                 sock.setblocking(False)
                 tune_socket(sock)
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(connect_limit):
                     await loop.sock_connect(sock, path or (address.host, address.port))
                 tls = ask_for_tls and await _request_tls(sock)
                 if tls:
