@@ -12,7 +12,7 @@ from typing import Final, Protocol, cast
 
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.liveness import has_vanished
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.observe.incidents import log_entry
 from pgdeadline.observe.tracing import SessionTrace, trace_session
 from pgdeadline.session.ending import Client, End
@@ -47,12 +47,12 @@ class Relay:
         self,
         host: Host,
         session: Session,
-        route: Route,
+        destination: Destination,
         client: asyncio.Transport,
         server: asyncio.Transport,
     ) -> None:
         self.session = session
-        self.route = route
+        self.destination = destination
         self.mark_commit: Callable[[bool], None] | None = None
         self._trace: SessionTrace | None = trace_session(session.backend_pid())
         self._host = host
@@ -74,7 +74,7 @@ class Relay:
         self._probe: asyncio.Handle | None = None
         session.on_slot_decided(self._wake)
         client.set_protocol(cast(asyncio.Protocol, self))
-        server.set_protocol(cast(asyncio.Protocol, _ServerLeg(self)))
+        server.set_protocol(cast(asyncio.Protocol, _ServerProtocol(self)))
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -95,7 +95,7 @@ class Relay:
             self._crash()
 
     def report(self, event: Callable[[float], None]) -> None:
-        """Tells the session of anything but data."""
+        """Calls a session's handler for an event other than data, and acts on the result."""
         if self._closed:
             return
         try:
@@ -113,19 +113,19 @@ class Relay:
         self._lost(self._client)
         self._client_full = False
         self.report(self.session.client_closed)
-        self._regulate()
+        self._apply_backpressure()
 
     def pause_writing(self) -> None:
         self._client_full = True
-        self._regulate()
+        self._apply_backpressure()
 
     def resume_writing(self) -> None:
         self._client_full = False
-        self._regulate()
+        self._apply_backpressure()
 
     def server_full(self, full: bool) -> None:
         self._server_full = full
-        self._regulate()
+        self._apply_backpressure()
 
     def server_lost(self) -> None:
         self._lost(self._server)
@@ -181,10 +181,10 @@ class Relay:
         elif session.wants_cancel() and not self._cancelling:
             self._cancelling = True
             self._host.spawn(self._cancel())
-        self._regulate()
+        self._apply_backpressure()
         self._host.notify_decided()  # at once, so that Postgres is never left idle
 
-    def _regulate(self) -> None:
+    def _apply_backpressure(self) -> None:
         """Backpressure: a side is not read while the other cannot take what it sends."""
         session = self.session
         if self._closed:
@@ -212,7 +212,7 @@ class Relay:
             self._probe = self._loop.call_later(_PROBE_EVERY, self._probe_client)
 
     def _arm(self, at: float) -> None:
-        """One timer, which moves only forward in time: most statements never touch it."""
+        """The one timer is reset only to fire earlier, so most statements never touch it."""
         if self._timer is not None:
             self._timer.cancel()
         self._armed = at
@@ -230,7 +230,7 @@ class Relay:
     async def _cancel(self) -> None:
         session = self.session
         answered = await self._host.canceller.cancel(
-            self.route,
+            self.destination,
             session.key(),
             session.wants_cancel,
             lambda: session.cancel_leaves(monotonic()),
@@ -254,7 +254,7 @@ class Relay:
                     self._loop.call_later(_LINGER, transport.abort)
                 transport.close()
         if end is End.RESET_AND_CANCEL and self.session.key():
-            self._host.spawn(self._host.canceller.after_reset(self.route, self.session.key()))
+            self._host.spawn(self._host.canceller.after_reset(self.destination, self.session.key()))
         self.session.on_slot_decided(None)
         self._host.ended(self)
 
@@ -262,15 +262,15 @@ class Relay:
         log.exception("internal error; closing this connection only")
         session = self.session
         session.crash(monotonic())
-        last_words = session.take_for_client()
-        if last_words is not None and not self._client.is_closing():
-            _write(self._client_write, last_words)
+        final_replies = session.take_for_client()
+        if final_replies is not None and not self._client.is_closing():
+            _write(self._client_write, final_replies)
         self._close(session.end() or End.RESET)
         self._host.notify_decided()
 
 
 def _write(write: Callable[[bytes], None], parts: list[bytes]) -> None:
-    """In one piece, unless that would mean copying a lot."""
+    """Joins the parts into one write, except large ones, which would be costly to copy."""
     if len(parts) == 1:
         write(parts[0])
         return
@@ -290,7 +290,7 @@ def _reset(transport: asyncio.Transport) -> None:
     transport.abort()
 
 
-class _ServerLeg:
+class _ServerProtocol:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self.data_received = relay.server_data

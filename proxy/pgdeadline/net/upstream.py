@@ -35,7 +35,7 @@ class _HandshakeError(UpstreamError):
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class Destination:
     """Where a connection really went: a numeric address or a socket folder."""
 
     address: Address
@@ -66,7 +66,7 @@ class Connector:
 
     async def connect(
         self, protocol_factory: ProtocolFactory, *, fallback: bool = False
-    ) -> tuple[asyncio.Transport, Route]:
+    ) -> tuple[asyncio.Transport, Destination]:
         """Open a connection that is ready for a startup packet.
 
         With `fallback`, `allow` asks for TLS and `prefer` does not. The factory is called once,
@@ -78,34 +78,38 @@ class Connector:
         addresses = await self._resolve()
         causes = []
         for address in addresses:
-            patience = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
+            connect_limit = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
             try:
                 try:
                     transport, tls = await self._open(
-                        address, protocol_factory, ask, optional, patience
+                        address, protocol_factory, ask, optional, connect_limit
                     )
                 except _HandshakeError:
                     if not optional:
                         raise
                     transport, tls = await self._open(
-                        address, protocol_factory, False, optional, patience
+                        address, protocol_factory, False, optional, connect_limit
                     )
             except UpstreamError as error:
                 causes.append(str(error))
             else:
-                return transport, Route(address, tls, fallback)
+                return transport, Destination(address, tls, fallback)
         raise self._unreachable("; ".join(dict.fromkeys(causes)))
 
-    def can_fall_back(self, route: Route) -> bool:
-        """Whether a login that was refused on `route` may be tried again with `fallback`."""
-        if self._context is None or route.fallback:
+    def can_fall_back(self, destination: Destination) -> bool:
+        """Whether a login that `destination` refused may be tried again with `fallback`."""
+        if self._context is None or destination.fallback:
             return False
-        return self.upstream.sslmode == ("prefer" if route.tls else "allow")
+        return self.upstream.sslmode == ("prefer" if destination.tls else "allow")
 
-    async def reconnect(self, route: Route, protocol_factory: ProtocolFactory) -> asyncio.Transport:
-        """Dial the very server that `route` reached, as a CancelRequest must."""
+    async def reconnect(
+        self, destination: Destination, protocol_factory: ProtocolFactory
+    ) -> asyncio.Transport:
+        """Connect to the same server again, without a name lookup, as a CancelRequest must."""
         try:
-            transport, _ = await self._open(route.address, protocol_factory, route.tls, False, None)
+            transport, _ = await self._open(
+                destination.address, protocol_factory, destination.tls, False, None
+            )
         except UpstreamError as error:
             raise self._unreachable(str(error)) from None
         return transport
@@ -132,7 +136,7 @@ class Connector:
         protocol_factory: ProtocolFactory,
         ask_for_tls: bool,
         tls_optional: bool,
-        patience: float | None,
+        connect_limit: float | None,
     ) -> tuple[asyncio.Transport, bool]:
         loop = asyncio.get_running_loop()
         path = address.socket_path
@@ -142,7 +146,7 @@ class Connector:
                 sock = on_failure.enter_context(socket.socket(socket.AF_UNIX if path else family))
                 sock.setblocking(False)
                 tune_socket(sock)
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(connect_limit):
                     await loop.sock_connect(sock, path or (address.host, address.port))
                 tls = ask_for_tls and await _request_tls(sock)
                 if tls:
@@ -166,7 +170,7 @@ class Connector:
         try:
             # The ssl module sends no SNI for a numeric host, and checks it against IP names.
             transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: _Handover(protocol_factory),
+                lambda: _HandshakeProtocol(protocol_factory),
                 sock=sock,
                 ssl=self._context,
                 server_hostname=self.upstream.address.host,
@@ -176,8 +180,8 @@ class Connector:
         return transport
 
 
-class _Handover(asyncio.Protocol):
-    """Stands in during the handshake, whose failure calls `connection_lost` out of the blue."""
+class _HandshakeProtocol(asyncio.Protocol):
+    """Shields the real protocol from the `connection_lost` that a failed TLS handshake calls."""
 
     def __init__(self, protocol_factory: ProtocolFactory) -> None:
         self._protocol_factory = protocol_factory

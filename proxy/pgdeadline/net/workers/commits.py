@@ -1,6 +1,7 @@
-"""A byte for each session of a worker, in memory that its parent can read after a crash.
+"""Commit marks: a byte of shared memory for each session, set before a worker sends a COMMIT.
 
-The worker sets it before it sends a COMMIT. A message could die with the worker.
+After a worker crashes, the parent reads them so as not to cancel a commit. A message would not
+do, since it could be lost in the crash.
 """
 
 import mmap
@@ -9,7 +10,7 @@ import sys
 import tempfile
 from typing import Final
 
-MAX_PLACES: Final = 1 << 20  # pages that are never touched cost nothing
+MAX_MARKS: Final = 1 << 20  # pages that are never touched cost nothing
 
 
 def new_file() -> int:
@@ -19,9 +20,9 @@ def new_file() -> int:
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
-    os.ftruncate(fd, MAX_PLACES)
+    os.ftruncate(fd, MAX_MARKS)
     return fd
 
 
 def marks_in(fd: int) -> mmap.mmap:
-    return mmap.mmap(fd, MAX_PLACES)
+    return mmap.mmap(fd, MAX_MARKS)

@@ -1,9 +1,12 @@
-"""All that a parent and a worker say to each other. A `ticket` asks for a Reply that bears it."""
+"""The messages between the parent and a worker.
+
+A message with a `call_id` is answered by a Reply with the same `call_id`.
+"""
 
 from typing import Any, Final, NamedTuple
 
 from pgdeadline.net.config import Config
-from pgdeadline.net.upstream import Route
+from pgdeadline.net.upstream import Destination
 from pgdeadline.observe.snapshot import RouteCounts, Snapshot
 from pgdeadline.policy.gate import Verdict
 from pgdeadline.policy.rule import Slots
@@ -15,14 +18,14 @@ LATE: Final = b"l"  # accepted during a drain
 
 
 class Reply(NamedTuple):
-    ticket: int
+    call_id: int
     value: Any
 
 
 class Cancel(NamedTuple):
     """A client's cancel, on its way to the session that has the key. The reply is a Target."""
 
-    ticket: int
+    call_id: int
     key: bytes
 
 
@@ -42,7 +45,7 @@ class Policy(NamedTuple):
 
 
 class Adopt(NamedTuple):
-    ticket: int
+    call_id: int
 
 
 class ReloadCertificates(NamedTuple):
@@ -74,26 +77,29 @@ class Alive(NamedTuple):
     draining: bool
 
 
-class Greeted(NamedTuple):
+class LoginEnded(NamedTuple):
     """A connection that was handed over has become a session, or has been closed."""
 
 
 class Admit(NamedTuple):
-    """The ticket names the seat. The reply is why it is refused, or its commit mark's place."""
+    """Asks for a connection permit, which later messages name by this `call_id`.
 
-    ticket: int
+    The reply is the index of the session's commit mark, or the reason for a refusal.
+    """
+
+    call_id: int
     user: str
     database: str
 
 
 class Opened(NamedTuple):
-    seat: int
+    permit_id: int
     key: bytes
-    route: Route
+    destination: Destination
 
 
 class Release(NamedTuple):
-    seat: int
+    permit_id: int
 
 
 class Enter(NamedTuple):
@@ -121,5 +127,5 @@ class Reported(NamedTuple):
 
 Message = (
     Reply | Cancel | Start | Policy | Adopt | ReloadCertificates | Report | Drain | Hurry
-    | Alive | Greeted | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
+    | Alive | LoginEnded | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
 )  # fmt: skip
