@@ -330,3 +330,18 @@ def test_a_drain_answers_what_is_queued(server, start_proxy, workers, policies, 
     assert replies.sqlstates == ["57P01"]
     assert len(replies.commands) == len(written(server))
     assert proxy.process.wait(20) == 0
+
+
+def test_a_request_that_is_skipped_after_it_asked_for_a_slot_gives_it_back(
+    server, start_proxy, workers, policies, log_in
+):
+    # A new proxy has yet to see a Flush answered, so it stops waiting for the Parse.
+    flags = ("--workers", workers, "--policies", policies, "--give-up-after", "50ms")
+    proxy = start_proxy(server, *flags)
+    holder, client = holding(log_in(proxy=proxy)), log_in(proxy=proxy)
+    holder.run("LOCK t")
+    client.run("SET lock_timeout = '500ms'")
+    replies = client.ask(parse("TABLE t", "s") + wire.extended("SELECT 1") + SYNC)
+    assert (replies.sqlstates, replies.status) == (["55P03"], "I")
+    holder.run("COMMIT")
+    wait_for(proxy, in_use=0, waiting=0)

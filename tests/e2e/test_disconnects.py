@@ -3,7 +3,16 @@
 import pytest
 
 from tests.e2e.helpers import SLEEP, takes, timeout
-from tests.support.wire import SYNC, TERMINATE, Client, copy_data, extended, query
+from tests.support.wire import (
+    FLUSH,
+    SYNC,
+    TERMINATE,
+    Client,
+    close_portal,
+    copy_data,
+    extended,
+    query,
+)
 
 INSERT = "INSERT INTO items VALUES (10, 'ten')"
 LEAVE = pytest.mark.parametrize("leave", [Client.close, Client.reset], ids=["fin", "rst"])
@@ -106,3 +115,23 @@ def test_work_sent_ahead_of_terminate_is_stopped_after_the_grace(client, shop):
 def test_a_client_learns_that_its_idle_backend_was_ended(client, observer):
     observer.run(f"SELECT pg_terminate_backend({client.pid})")
     assert client.until_closed().sqlstates == ["57P01"]
+
+
+SLOW_INSERT = "INSERT INTO items SELECT 11, pg_sleep(30)::text"
+
+
+def test_work_behind_the_sync_of_a_failed_batch_stops(client, shop):
+    client.ask(extended("SELECT 1 / 0") + FLUSH, "E")
+    client.send(SYNC + query(SLOW_INSERT))
+    client.close()
+    shop.wait_for_exit(client.pid)
+
+
+@pytest.mark.parametrize("between", [close_portal(), close_portal() + SYNC])
+def test_work_behind_a_commit_stops_and_the_commit_does_not(client, shop, between):
+    client.run(f"BEGIN; {INSERT}; INSERT INTO slow_to_commit VALUES (0.2)")
+    client.send(extended("COMMIT") + between + extended(SLOW_INSERT) + SYNC)
+    shop.wait_for_sleep(client.pid)
+    client.close()
+    shop.wait_for_exit(client.pid)
+    assert shop.added() == [10]

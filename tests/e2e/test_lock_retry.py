@@ -188,3 +188,19 @@ def test_behind_a_pooler(
         assert (replies.kinds.replace("N", ""), replies.status) == (kinds, status)
         client.run("COMMIT")
     assert reader.value(ADDED) == "1"
+
+
+def test_a_begin_with_a_url_encoded_comment_is_begun_again(tenant):
+    client = tenant("brief")
+    client.run("BEGIN /*route='%2Forders'*/")
+    replies = client.query(ALTER)
+    assert (len(replies.notices), replies.sqlstates) == (2, ["55P03"])
+
+
+def test_a_query_at_the_end_of_long_prepared_ddl_runs_once(tenant, reader):
+    reader.run("SELECT pg_advisory_xact_lock(7)")
+    client = tenant("brief")
+    sql = "CREATE TABLE made AS SELECT nextval('ids'), pg_advisory_xact_lock(7)::text"
+    client.ask(parse(f"/*{'x' * 2000}*/ {sql}", "s") + SYNC)
+    assert client.ask(bind(statement="s") + execute() + SYNC).sqlstates == ["55P03"]
+    assert reader.value("SELECT last_value FROM ids") == "1"

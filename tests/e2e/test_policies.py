@@ -308,3 +308,11 @@ def test_a_policy_that_never_runs_out_is_invisible(shop, proxy, direct, seed):
         client.query("ROLLBACK")
 
     assert_same(shop, proxy, conversation, None, user="as_all")
+
+
+@pytest.mark.parametrize("failure", ["SELECT 1 / 0", timeout("0ms") + "SELECT 1"])
+def test_an_opt_out_ends_with_the_batch_that_failed(tenant, failure):
+    client = tenant("shop")
+    client.ask(wire.extended(ZERO) + wire.extended(failure) + wire.FLUSH, "E")
+    client.ask(wire.SYNC)
+    assert budget(client) == 20

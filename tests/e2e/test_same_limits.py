@@ -5,8 +5,18 @@ import time
 import pytest
 
 from tests.e2e.differential import assert_same
-from tests.e2e.helpers import SLEEP, assert_timed_out, takes, timeout
-from tests.support.wire import SYNC, bind, execute, extended, parse
+from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, takes, timeout
+from tests.support.wire import (
+    COPY_DONE,
+    FLUSH,
+    SYNC,
+    bind,
+    copy_data,
+    execute,
+    extended,
+    parse,
+    query,
+)
 
 SWALLOWING_TRIGGER = """
 CREATE TABLE scratch (id int);
@@ -98,3 +108,30 @@ def test_a_limit_that_a_pipeline_lifted_for_itself_holds_again_after_it(proxied,
     client.ask(lift + extended(select) + SYNC)
     with takes(0.099, 3):
         assert send(client, timeout("5s") + "SELECT * FROM nap").sqlstates == ["57014"]
+
+
+def test_a_batch_behind_a_slow_statement_keeps_the_sessions_limit(postgres, start_proxy, proxied):
+    client = proxied(start_proxy(postgres, "--give-up-after", "100ms"))
+    client.run(timeout("1s") + "SELECT 1")
+    client.run("SET statement_timeout = '4s'")
+    batch = ["SELECT pg_sleep(0.4)", timeout("1s") + "SELECT 1", LIMITS]
+    assert client.ask(b"".join(map(extended, batch)) + SYNC).rows[-1] == ("4s", "0")
+
+
+def test_the_timeout_of_an_earlier_statement_does_not_time_a_late_sync(client):
+    batch = [timeout("200ms") + "SELECT 1", "INSERT INTO slow_to_commit VALUES (0.4)"]
+    client.ask(b"".join(map(extended, batch)) + FLUSH, "C", 2)
+    assert client.ask(SYNC).kinds == "Z"
+
+
+def test_copy_data_is_never_dropped_for_a_retry(client, shop):
+    client.run("SET ROLE scram_user")
+    client.run(timeout("5s") + "SELECT 1")
+    shop.observer.run("REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC")
+    try:
+        start = query(timeout("5s") + "COPY items FROM STDIN") + copy_data("4\ta\n")
+        replies = client.ask(start, "GE")
+        replies += client.ask(copy_data("5\tb\n") + COPY_DONE)
+    finally:
+        shop.observer.run("GRANT EXECUTE ON FUNCTION set_config TO PUBLIC")
+    assert (replies.sqlstates, shop.added()) == (["42501"], [])

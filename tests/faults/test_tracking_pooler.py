@@ -5,10 +5,10 @@ import asyncio
 import asyncpg
 import pytest
 
-from tests.e2e.helpers import deadline_in
+from tests.e2e.helpers import SLEEP, assert_timed_out, deadline_in, timeout
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.wire import SYNC, bind, execute, extended, parse
+from tests.support.wire import SYNC, bind, execute, extended, parse, query
 
 
 @pytest.fixture
@@ -61,3 +61,26 @@ def test_a_thousand_deadlines_leave_few_texts_of_ours(pooled, pooler, log_in, un
     assert len(limits) == 1000
     texts = [text for (text,) in log_in(pooler).run("SELECT statement FROM pg_prepared_statements")]
     assert len([text for text in texts if "in_force" not in text]) <= 2
+
+
+def test_a_batch_of_several_transactions_keeps_its_backend(server, servers, log_in, table):
+    pooler = servers.enter_context(PgBouncer(server, "transaction", server_round_robin=1))
+    others = [log_in(pooler), log_in(pooler)]
+    for sql in ("BEGIN", "COMMIT"):
+        for other in others:
+            other.run(sql)
+    client = log_in(servers.enter_context(Proxy(pooler)))
+    client.ask(parse("BEGIN", "begin") + parse("COMMIT", "commit") + SYNC)
+    one = b"".join(bind(statement=name) + execute() for name in ("begin", "", "commit"))
+    assert not client.ask(parse(f"INSERT INTO {table} VALUES (1)") + one * 2 + SYNC).errors
+
+
+def test_statement_mode_costs_one_connection_and_no_budget(server, servers, log_in):
+    pooler = servers.enter_context(PgBouncer(server, "statement"))
+    proxy = servers.enter_context(Proxy(pooler))
+    first = log_in(proxy)
+    first.send(query(timeout("5s") + "SELECT 1"))
+    assert "transaction blocks" in first.until_closed().error["M"]
+    client = log_in(proxy)
+    assert client.value(timeout("5s") + "SELECT 1") == "1"
+    assert_timed_out(client.query(timeout("100ms") + SLEEP))

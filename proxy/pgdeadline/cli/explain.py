@@ -42,7 +42,7 @@ def explain(folder: str | None, user: str, database: str, application: str, sql:
         "a tag" if tags.route else "application_name" if route else "no tag or application_name"
     )
     who.append(("route", route or "none", source))
-    gets = [*who, *_outcome(statement, budget), *_waits(statement, sql, rule)]
+    gets = [*who, *_outcome(statement, budget), *_waits(statement, rule)]
     _print([gets, list(_policy(rule, login))])
     notes = [*_tag_notes(policies, login, tags), *_notes(statement, rule, budget)]
     if notes:
@@ -82,7 +82,7 @@ def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
         yield "lock budget", show(lock), _traced(budget.lock_source, budget.rule)
 
 
-def _waits(statement: Statement, sql: str, rule: Rule) -> Iterator[Row]:
+def _waits(statement: Statement, rule: Rule) -> Iterator[Row]:
     if rule.mode is not Mode.ENFORCE or statement.kind in (Kind.CLEANUP, Kind.REPLICATION):
         return
     for slots in rule.slots:
@@ -90,7 +90,7 @@ def _waits(statement: Statement, sql: str, rule: Rule) -> Iterator[Row]:
         wait = "" if slots.queue_timeout == inf else f", for up to {show(slots.queue_timeout)}"
         yield "slot", f"1 of {slots.concurrency}", f"{slots.tenant}.toml [limits]; {queue}{wait}"
     if rule.lock_attempts > 1:
-        if is_undone_whole(statement, sql.encode(errors="replace")):
+        if is_undone_whole(statement):
             pause = f"[lock_retry]; the first pause is about {show(rule.lock_backoff)}"
             yield "lock retry", f"{rule.lock_attempts} attempts", pause
         else:

@@ -23,18 +23,24 @@ class Transaction:
         self.idle_limit = inf
         self.rule: Rule | None = None  # of its last enforced statement, or else of its last one
 
-    def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
-        """A copy with a statement's tags, which count only once the statement is let through."""
+    def copy(self) -> "Transaction":
         new = Transaction(self.began)
-        new.rule = self.rule
+        new.rule, new.lock_timeout = self.rule, self.lock_timeout
         new.deadline, new.timeout_at = self.deadline, self.timeout_at
         new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
+        new.route, new.tenant = self.route, self.tenant
+        new.request_id, new.traceparent = self.request_id, self.traceparent
+        return new
+
+    def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
+        """A copy with a statement's tags, which count only once the statement is let through."""
+        new = self.copy()
         if tags.deadline is not None and tags.deadline - epoch < new.deadline:
             new.deadline = tags.deadline - epoch
         if tags.transaction_timeout is not None:
             new.timeout_at = min(new.timeout_at, now + tags.transaction_timeout)
-        lock_timeout = tags.transaction_lock_timeout
-        new.lock_timeout = self.lock_timeout if lock_timeout is None else lock_timeout
+        if tags.transaction_lock_timeout is not None:
+            new.lock_timeout = tags.transaction_lock_timeout
         new.route = tags.route or self.route
         new.tenant = tags.tenant or self.tenant
         new.request_id = tags.request_id or self.request_id

@@ -194,7 +194,10 @@ class ClientReader:
             stop = start + 1 + length
             if not 4 <= length <= _MAX_LENGTH[kind] or not _may_go_on(request, kind):
                 break
-            needed = start + _SMALL if kind == BIND and length > MAX_HELD else stop
+            streams = kind == BIND and length > MAX_HELD
+            if streams and request.kinds:
+                break  # the Parse is timed on its own, since an upload is not
+            needed = start + _SMALL if streams else stop
             if needed > end:
                 self._wait_for(needed)
                 return _INCOMPLETE

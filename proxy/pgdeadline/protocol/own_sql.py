@@ -21,7 +21,7 @@ Messages = tuple[bytes, bytes]  # their bytes, and the type byte of each
 
 
 class Sql:
-    """Commands, and the values of `%b` in them. Values hold no quote or backslash."""
+    """Commands, and values for the `%b` in them, which hold no quote or backslash."""
 
     def __init__(self, commands: tuple[bytes, ...], values: tuple[bytes, ...] = ()) -> None:
         self.commands = commands
@@ -30,7 +30,9 @@ class Sql:
 
 def as_query(sql: Sql) -> bytes:
     """A Query destroys the unnamed statement and portal, so it can only go ahead of another."""
-    return quick.query(_with_quotes(sql.commands) % sql.values)
+    return quick.query(
+        _quoted(sql.commands) % sql.values if sql.values else b";".join(sql.commands)
+    )
 
 
 def as_extended(sql: Sql, names: PreparedNames, ahead_of: Request | None) -> Messages:
@@ -40,9 +42,9 @@ def as_extended(sql: Sql, names: PreparedNames, ahead_of: Request | None) -> Mes
     replaced = ahead_of is not None and ahead_of.binds == b""
     parts, kinds = [], b""
     for command in sql.commands:
-        before, after, each = _around_bind(command, statement, portal, replaced)
+        before, after, each = _around_bind(command, len(sql.values), statement, portal, replaced)
         parts.append(before)
-        parts.append(quick.bind(portal, statement, sql.values if b"%b" in command else ()))
+        parts.append(quick.bind(portal, statement, sql.values))
         parts.append(after)
         kinds += each
     return b"".join(parts), kinds
@@ -53,16 +55,17 @@ def failing_parse(names: PreparedNames) -> Messages:
 
 
 @lru_cache(maxsize=1024)
-def _with_quotes(commands: tuple[bytes, ...]) -> bytes:
+def _quoted(commands: tuple[bytes, ...]) -> bytes:
     return b";".join(commands).replace(b"%b", b"'%b'")
 
 
 @lru_cache(maxsize=1024)
 def _around_bind(
-    command: bytes, statement: bytes, portal: bytes, replaced: bool
+    command: bytes, values: int, statement: bytes, portal: bytes, replaced: bool
 ) -> tuple[bytes, bytes, bytes]:
-    numbered = command % tuple([b"$%d" % (n + 1) for n in range(command.count(b"%b"))])
-    before, kinds = _parse(statement, numbered)
+    if values:
+        command %= tuple([b"$%d" % (n + 1) for n in range(values)])
+    before, kinds = _parse(statement, command)
     after = _EXECUTE[portal]
     kinds += b"BE"
     if not replaced:

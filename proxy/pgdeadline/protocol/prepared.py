@@ -109,14 +109,17 @@ class PreparedNames:
         if self._portals:
             self._portals.clear()
 
+    def is_unnamed_free(self, ahead_of: Request | None) -> bool:
+        """Whether the client has no unnamed statement, or is about to replace it."""
+        if ahead_of is not None and (ahead_of.parses == b"" or ahead_of.uses_statement == b""):
+            return ahead_of.parses == b""
+        return b"" not in self._statements
+
     def borrow_unnamed(self, ahead_of: Request | None) -> bool:
         """Whether SQL of ours may be the unnamed statement. Else the client's Bind could run it."""
-        if ahead_of is None or ahead_of.parses != b"":
-            used = ahead_of is not None and ahead_of.uses_statement == b""
-            if used or b"" in self._statements:
-                return False
-        self._unnamed_may_differ = True
-        return True
+        free = self.is_unnamed_free(ahead_of)
+        self._unnamed_may_differ |= free
+        return free
 
     def is_unnamed_portal_free(self, ahead_of: Request | None) -> bool:
         if ahead_of is not None and (ahead_of.binds == b"" or ahead_of.uses_portal == b""):

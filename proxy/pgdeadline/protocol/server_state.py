@@ -109,11 +109,6 @@ class ServerState:
         if request.synced:
             self.note_sync()
 
-    def note_own_execute(self) -> None:
-        """One of ours has gone ahead of the request that was just noted."""
-        if self._batch is Batch.BOUND:
-            self._batch = Batch.SUSPENDED
-
     def note_own_begin(self, text: bytes) -> None:
         self._block, self._lone_begin = Block.OPEN, text
 

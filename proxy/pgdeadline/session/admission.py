@@ -37,7 +37,7 @@ class Admission:
     def on_decided(self, notify: Callable[[], None] | None) -> None:
         self._notify = notify
 
-    def has_asked(self) -> bool:
+    def has_tickets(self) -> bool:
         return bool(self._tickets)
 
     def is_queued(self) -> bool:
@@ -96,7 +96,7 @@ class Admission:
             self._claim = Claim.OWED
 
     def note_dispatched(self, sent: bool, now: float) -> None:
-        """The next request has been sent or refused."""
+        """The next request has been sent, refused or skipped."""
         if self._claim is not Claim.ASKED:
             return
         self._claim = Claim.USED

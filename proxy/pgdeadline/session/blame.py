@@ -6,6 +6,7 @@ from pgdeadline.session import wording
 from pgdeadline.session.execution import Execution, Failure
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import LOCK, STATEMENT
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, LOCK_TIMEOUT, TIMEOUT, Tally
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.wire import errors
@@ -31,17 +32,17 @@ class Blame:
     def has_timer_fired(self, execution: Execution, now: float) -> bool:
         """Whether it has run for as long as the statement_timeout that we set."""
         limits = execution.limits()
-        return self._injector.is_ours(0, limits) and (
-            now - execution.sent_at >= limits[0] / 1000 - 0.001
+        return self._injector.is_ours(STATEMENT, limits) and (
+            now - execution.sent_at >= limits[STATEMENT] / 1000 - 0.001
         )
 
     def explain(self, execution: Execution, fields: Fields, message: bytes, now: float) -> Failure:
         job, limits, watchdog = execution.job, execution.limits(), self._watchdog
         code, interrupted = fields.get(errors.CODE), fields.get(errors.ROUTINE) == _INTERRUPT
         if code == errors.LOCK_NOT_AVAILABLE and interrupted:
-            if job.budget is not None and self._injector.is_ours(1, limits):
+            if job.budget is not None and self._injector.is_ours(LOCK, limits):
                 started = watchdog.started()
-                message = wording.lock_timed_out(fields, job, job.budget, started, limits[1])
+                message = wording.lock_timed_out(fields, job, job.budget, started, limits[LOCK])
             return Failure(message, LOCK_TIMEOUT)
         if code != errors.QUERY_CANCELED:
             return Failure(message, ERROR)
@@ -74,5 +75,7 @@ class Blame:
             return None
         if self._ended_late is not None:
             return self._ended_late
-        ours = b"statement timeout" in text and self._injector.is_ours(0, execution.limits())
+        ours = b"statement timeout" in text and self._injector.is_ours(
+            STATEMENT, execution.limits()
+        )
         return execution.job if ours else None

@@ -49,10 +49,10 @@ class Budgets:
         self._transaction: Transaction | None = None  # the latest, which may be over
         # Close and Sync have no route, so they go by the statement before them.
         self._last_only_observed = self._rule.mode is not Mode.ENFORCE
-        # Of the open batch's last timed statement.
+        # Of the open batch's last statement.
         self._batch_budget: Budget | None = None
         self._batch_route = ""
-        # The last Parse that came without its Execute: how long it took, and when it ended.
+        # The last Parse or Bind that came without its Execute: how long it took, and when it ended.
         self._parsed: Prepared | None = None
         self._parse_took = self._parse_ended = 0.0
 
@@ -95,7 +95,7 @@ class Budgets:
         self._rule = self._policies.rule(self._tenant, self._route)
         self._series = None
 
-    def plan(self, request: Request, since: float, queued: bool, now: float) -> Job:
+    def plan(self, request: Request, since: float, has_tickets: bool, now: float) -> Job:
         """Changes nothing. The request has waited on the proxy alone from `since`."""
         job = self._bare_job(request, now)
         statement = job.statement
@@ -110,7 +110,7 @@ class Budgets:
         else:
             if job.prepared is not None and job.prepared is self._parsed and since == now:
                 since -= self._parse_took if now - self._parse_ended < _SAME_CALL else 0.0
-            job.start_time = since if queued or now - since >= _FREE_WAIT else now
+            job.start_time = since if has_tickets or now - since >= _FREE_WAIT else now
             self._apply_rules(job, transaction)
         return job
 
@@ -124,7 +124,7 @@ class Budgets:
 
     def note_sent(self, job: Job, now: float) -> None:
         self._last_only_observed = job.observe_only
-        if job.budget is not None or job.request.synced:
+        if job.request.executes or job.request.synced:
             self._batch_budget = None if job.request.synced else job.budget
             self._batch_route = job.route
         if not job.request.executes:
@@ -203,7 +203,7 @@ class Budgets:
     def _tagged(self, transaction: Transaction, tags: Tags | None, now: float) -> Transaction:
         """A tenant that the login may not name is ignored, so it displaces no earlier one."""
         if tags is None:
-            return transaction
+            return transaction.copy()
         new = transaction.tagged(tags, now, self._context.epoch)
         if self._policies.tagged(self._tenant, tags.tenant) is None:
             new.tenant = transaction.tenant

@@ -18,6 +18,20 @@ class UpstreamTraits:
 
     def __init__(self) -> None:
         self._makes_up_keys = False
+        self._honours_flush = False
+        self._allows_blocks = True
+
+    def is_known_to_honour_flush(self) -> bool:
+        return self._honours_flush
+
+    def allows_blocks(self) -> bool:
+        return self._allows_blocks
+
+    def note_flush_honoured(self) -> None:
+        self._honours_flush = True
+
+    def note_statement_pooling(self) -> None:
+        self._allows_blocks = False
 
     def note_key(self, pid: int) -> bool:
         """Whether it makes up keys. One in a thousand of those looks real, so we remember."""
@@ -47,6 +61,7 @@ class Backend:
         self.key: Final = key  # empty if the server sent none, and then nothing can be cancelled
         self.pid: Final = quick.backend_pid(key)
         self.replication: Final = replication  # it takes no extended messages
+        self.upstream: Final = upstream
         self._pooled = upstream.note_key(self.pid)
 
     def is_pooled(self) -> bool:

@@ -2,6 +2,7 @@
 
 from pgdeadline.protocol.client_reader import ClientReader, describe_fault
 from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import Request, RequestType
@@ -30,6 +31,7 @@ class Dispatcher:
         queue: Queue,
         stream: ReplyStream,
         state: ServerState,
+        names: PreparedNames,
         parameters: Parameters,
         budgets: Budgets,
         admission: Admission,
@@ -46,6 +48,7 @@ class Dispatcher:
         self._queue = queue
         self._stream = stream
         self._state = state
+        self._names = names
         self._parameters = parameters
         self._budgets = budgets
         self._admission = admission
@@ -75,6 +78,7 @@ class Dispatcher:
                     return
                 reader.take()
             waiting.clear()
+            self._admission.note_dispatched(not self._queue.is_empty(), now)
         # A timer can be trusted only if the end of its statement will show.
         last = self._queue.last()
         if last is not None and self._queue.is_unflushed():
@@ -94,6 +98,7 @@ class Dispatcher:
         if type is RequestType.CONTINUATION:
             if queue.is_mid_message():
                 queue.stream(data, request.streams)
+                self._watchdog.note_upload(now)
         elif type is RequestType.COPY_DATA or type is RequestType.COPY_END:
             return self._copy(request, data, now)
         elif type is RequestType.TERMINATE:
@@ -120,12 +125,12 @@ class Dispatcher:
         waiting, admission = self._waiting, self._admission
         admission.review(not self._queue.is_empty(), now)
         self.adopt_reload()
-        if self._idle.session_due(True) <= now:
+        if self._idle.session_due(has_input=True) <= now:
             self._ending.terminate(self._idle.farewell(now))
             return False
         overdue = None
         if self._idle.transaction_due() <= now and not self._watchdog.is_cancel_in_flight():
-            overdue = self._rollback.expire(True, now)
+            overdue = self._rollback.expire(now, has_request=True)
             if self._aborted.is_open():
                 return self._hold(Hold(Reason.OWN_REQUEST), None, now)
         if self._aborted.is_open():
@@ -135,7 +140,7 @@ class Dispatcher:
                 self._rollback.answer(request, data, now)
                 return True
 
-        job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_asked(), now)
+        job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_tickets(), now)
         decision = overdue or self._scheduler.decide(job, now)
         while isinstance(decision, Hold):
             if decision.reason is not Reason.SLOT or not admission.must_ask_for(job):
@@ -147,7 +152,6 @@ class Dispatcher:
             self._sender.refuse(job, decision, waiting.retry(), now)
         else:
             self._send(job, data, decision, now)
-        admission.note_dispatched(not isinstance(decision, Failure), now)
         return True
 
     def _send(self, job: Job, data: bytes, injection: Injection, now: float) -> None:
@@ -159,19 +163,21 @@ class Dispatcher:
         """Also starts whatever will end the wait."""
         queue, last = self._queue, self._queue.last()
         self._waiting.hold(hold, job, now)
-        if job is not None and hold.first is not None:
-            self._sender.ask(job, hold.first, now)
+        if job is not None and hold.question is not None:
+            self._sender.ask(job, hold.question, now)
         elif last is not None and last.purpose is None and not last.is_synced():
             # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
             earlier = last.subject.job
             plain = not (earlier.statement.copy_in or earlier.observe_only)
-            if plain and job is not None and self._may_sync(hold):
+            if plain and job is not None and self._may_sync(hold, job):
                 self._sender.sync(last.subject, Purpose.SYNC)
         queue.flush()
         return False
 
-    def _may_sync(self, hold: Hold) -> bool:
-        return hold.reason is not Reason.CANCEL and self._state.is_sync_harmless()
+    def _may_sync(self, hold: Hold, job: Job) -> bool:
+        # Between transactions a pooler takes the backend away, and the unnamed statement with it.
+        keeps_unnamed = self._state.in_block() or self._names.is_unnamed_free(job.request)
+        return hold.reason is not Reason.CANCEL and self._state.is_sync_harmless() and keeps_unnamed
 
     def _may_add_sync(self) -> bool:
         last = self._queue.last()

@@ -109,10 +109,12 @@ class Ending:
             self.close(End.CLOSE)
             return
         job, alone = first.subject.job, first.subject is last.subject
-        if job is NO_JOB or job.is_commit() or (alone and first.subject.has_failed()):
+        if alone and (job is NO_JOB or job.is_commit() or first.subject.has_failed()):
             self.close(End.CLOSE)
         elif job.observe_only or last.subject.job.observe_only:
             self.close(End.CLOSE)  # which is all that the server would have seen without us
+        elif job.is_commit():
+            queue.flush()  # what follows it is stopped once it is over
         elif not self._backend.key or queue.is_mid_message() or not (alone or pooled):
             # One cancel ends one batch. Those buffered behind it would run and commit.
             self.close(End.RESET_AND_CANCEL)

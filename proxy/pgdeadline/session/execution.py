@@ -8,6 +8,7 @@ from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.prepared import NameChange
 from pgdeadline.protocol.reply_queue import ReplyQueue
 from pgdeadline.protocol.request import Request
+from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import NO_LIMITS, Limits
 from pgdeadline.session.tally import OK
@@ -64,10 +65,9 @@ class Execution:
     """The defaults live on the class, so that making one costs next to nothing."""
 
     # Sender fills these in. Nothing changes them after that.
-    alone_for: Purpose | None = None  # set if none of the client's messages is part of it
+    own_purpose: Purpose | None = None  # set if none of the client's messages is part of it
     injection: Injection = NO_INJECTION
-    was_in_block: bool = False
-    was_in_batch: bool = False
+    last_statement: "Execution | None" = None  # for a Close or Sync: the one that it follows
     in_timed_batch: bool = False  # it, or an unanswered one before it, has a budget or our SQL
     transaction: Transaction | None = None  # which goes on if it fails short of its COMMIT
     name_change: NameChange | None = None
@@ -91,8 +91,10 @@ class Execution:
     notices: tuple[bytes, ...] = ()
     retry: Retry | None = None
 
-    def __init__(self, job: Job, sent_at: float) -> None:
+    def __init__(self, job: Job, state: ServerState, sent_at: float) -> None:
         self.job = job
+        self.was_in_block = state.in_block()
+        self.was_in_batch = state.is_batch_open()
         self.sent_at = sent_at
 
     def is_wrapped(self) -> bool:

@@ -19,6 +19,7 @@ from pgdeadline.session.ending import Ending
 from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Retry
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.sender import Sender
 from pgdeadline.session.tally import ERROR, OK
@@ -33,7 +34,7 @@ _TIGHT: Final = 0.025
 
 
 def is_close_to_limit(execution: Execution, now: float, margin: float = _TIGHT) -> bool:
-    limit = execution.limits()[0]
+    limit = execution.limits()[STATEMENT]
     return limit != 0 and limit / 1000 - (now - execution.sent_at) < margin
 
 
@@ -88,13 +89,13 @@ class Finisher:
         self._blame.note_finished(execution, now)
         following = self._queue.first()
         self._watchdog.watch(None if following is None else following.subject, now)
-        if execution.alone_for is not None or execution.retry is not None:
+        if execution.own_purpose is not None or execution.retry is not None:
             if at_ready:
                 self._stream.drop()
             if execution.retry is not None:
                 self._retry(execution, execution.retry, started, now)
-            elif execution.alone_for is not None:
-                self._finish_own(execution, execution.alone_for, now)
+            elif execution.own_purpose is not None:
+                self._finish_own(execution, execution.own_purpose, now)
             return
         self._note_outcome(execution, started, was_failed, now)
         self._answer(execution, at_ready)
@@ -106,7 +107,7 @@ class Finisher:
             return False
         if not status:
             # After an error the server ignores everything up to a Sync, and none is coming.
-            if succeeded or (execution.alone_for is None and execution.retry is None):
+            if succeeded or (execution.own_purpose is None and execution.retry is None):
                 return False
             self._sender.sync(execution, Purpose.SYNC)
         elif execution.is_wrapped() and status != IDLE:
@@ -124,12 +125,12 @@ class Finisher:
 
     def _may_hit_next_statement(self, execution: Execution, now: float) -> bool:
         """A timer that fires as a statement ends lets it succeed, and fails the next one."""
-        if execution is self._caught_timer_of or execution.alone_for is not None:
+        if execution is self._caught_timer_of or execution.own_purpose is not None:
             return False
         if execution.status == IN_BLOCK:
             ends = execution.job.statement.ends_transaction
             return not ends and is_close_to_limit(execution, now)
-        # A Sync has taken it already. And a pooler has given the backend to someone else.
+        # In autocommit, an Execute's own Sync catches it. Behind a pooler the backend is gone.
         at_risk = execution.job.request.simple and not self._backend.is_pooled()
         return at_risk and is_close_to_limit(execution, now, 0.001)
 
@@ -143,12 +144,12 @@ class Finisher:
             if execution.status == IDLE and self._queue.is_empty() and not state.is_batch_open():
                 self._names.forget_portals()
         elif failed:
-            # A COMMIT that fails ends the block all the same.
+            # A COMMIT ends the block even if it fails, provided that it got as far as its Execute.
             ended = job.is_commit() and execution.replies >= len(job.request.kinds) - 1
             state.note_failed_batch(execution.was_in_block and not ended)
         elif execution.commands_done and self._queue.is_empty():
             state.note_portal_done()
-        if failed and execution.alone_for is None:
+        if failed and execution.own_purpose is None:
             if not execution.readies and execution.retry is None:
                 state.note_refused_batch()
             if self._queue.is_empty() and not execution.ended_transaction:
@@ -161,12 +162,14 @@ class Finisher:
     ) -> None:
         job, succeeded = execution.job, execution.outcome == OK
         statement = job.statement
-        if execution.refusal is not None and execution.refusal.outcome == execution.outcome:
-            self._sender.count_refusal(job, execution.refusal, now)
-            return
-        self._reporter.count(job, execution.outcome, started, now)
+        if execution.refusal is not None:
+            self._reporter.count_refusal(job, execution.refusal, now)
+        else:
+            self._reporter.count(job, execution.outcome, started, now)
         self._budgets.note_finished(job, started, succeeded, now)
-        if execution.status == IDLE:
+        if execution.status == IDLE or not (
+            succeeded or execution.status or self._state.in_block()
+        ):
             undone = was_failed and statement.first_command() is not Command.ROLLBACK
             self._budgets.note_transaction_end(succeeded and not undone)
         if job.request.executes and (statement.prepares or statement.deallocates):
@@ -212,7 +215,7 @@ class Finisher:
         # If it was cancelled, or has taken the client's work down with it, the request must say so.
         stopped = failed and execution.outcome != ERROR
         if stopped or (failed and (execution.status != IDLE or execution.was_in_batch)):
-            self._waiting.refuse(Failure(execution.withheld_error, execution.outcome))
+            self._waiting.note_refusal(Failure(execution.withheld_error, execution.outcome))
         if not stopped and purpose is not Purpose.SET_LIMITS:
             self._injector.read_answer(purpose, () if failed else execution.own_rows)
 

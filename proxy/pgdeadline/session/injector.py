@@ -23,7 +23,7 @@ from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
 from pgdeadline.session.job import Job
-from pgdeadline.session.limit_sql import NO_LIMITS, Limits, milliseconds
+from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
 from pgdeadline.sql.statement import Command, Kind, SetLocal
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
@@ -57,7 +57,7 @@ class TimeoutInjector:
         return self._applied != NO_LIMITS
 
     def is_ours(self, which: int, limits: Limits) -> bool:
-        """Whether asking for limit 0 or 1 made it the limit, the session having no stricter one."""
+        """Whether the STATEMENT or LOCK limit that we asked for is stricter than the session's."""
         return limits[which] != 0 and not 0 < self._own[which] <= limits[which]
 
     def needs_unread_row(self, injection: Injection) -> bool:
@@ -79,7 +79,7 @@ class TimeoutInjector:
         harmless = set_limits and self._is_harmless(job)
         wanted = _wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
         if job.is_commit() and len(statement.commands) == 1:
-            wanted = (self._applied[0], 0)  # the server's timer is off while it commits
+            wanted = (self._applied[STATEMENT], 0)  # the server's timer is off while it commits
         name = job.application_name if harmless and self._is_new_name(job) else b""
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
@@ -88,15 +88,16 @@ class TimeoutInjector:
         if self._may_select(job) and self._method is Method.UNKNOWN:
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
         wraps = not state.in_transaction() and job.request.simple
+        begin = limit_sql.begin_wrapper(len(job.text)) if wraps else ()
         if self._may_select(job) and self._method is Method.SET_CONFIG:
-            injection = self._compare_and_set(wanted, name, wraps)
+            injection = self._compare_and_set(wanted, name, begin)
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif self._method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
         elif self._shown is None:
             return _question(limit_sql.SHOW, Purpose.SHOW_LIMITS)
         else:
-            injection = self._set_local(limit_sql.rounded(wanted), self._shown, wraps)
+            injection = self._set_local(limit_sql.rounded(wanted), self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
         injection.goes_alone = (
             job.request.simple
@@ -109,7 +110,7 @@ class TimeoutInjector:
     def plan_restore(self) -> Injection:
         """Takes our limits out at once, where that needs no question first."""
         if self._method is Method.SET_CONFIG and self._has_snapshot and self.has_limits_in_force():
-            return self._compare_and_set(NO_LIMITS, b"", False)
+            return self._compare_and_set(NO_LIMITS, b"", ())
         return NO_INJECTION
 
     def note_sent(self, injection: Injection) -> None:
@@ -134,8 +135,8 @@ class TimeoutInjector:
         columns = _columns(row, 2)
         self._unread_rows = max(0, self._unread_rows - 1)
         self._own = (
-            self._own_value(0, columns[0], kept),
-            self._own_value(1, columns[1], kept),
+            self._own_value(STATEMENT, columns[0], kept),
+            self._own_value(LOCK, columns[1], kept),
         )
 
     def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
@@ -153,8 +154,8 @@ class TimeoutInjector:
             return
         self._shown = (statement, lock)
         self._own = (
-            self._own_value(0, values[0], self._applied),
-            self._own_value(1, values[1], self._applied),
+            self._own_value(STATEMENT, values[0], self._applied),
+            self._own_value(LOCK, values[1], self._applied),
         )
 
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
@@ -167,19 +168,22 @@ class TimeoutInjector:
     def _is_harmless(self, job: Job) -> bool:
         """Whether SQL of ours ahead of this statement leaves its result as it is."""
         request, statement, state = job.request, job.statement, self._state
-        if statement.set_local is SetLocal.NEVER or not (request.executes or request.streams):
+        if statement.set_local is SetLocal.NEVER or not request.executes:
             return False
         if self._backend.replication and request.type is not RequestType.QUERY:
             return False
+        if request.uses_portal == b"" and self._backend.is_pooled():
+            return False  # ours would need a named portal, which Supavisor garbles
         if state.in_block():
             return not job.starts_by_ending_transaction()
         if statement.set_local is SetLocal.IN_BLOCK:
             return False
         if request.simple:
             # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
-            return not state.has_executed() and statement.in_block_after is None
+            plain = not state.has_executed() and statement.in_block_after is None
+            return plain and self._backend.upstream.allows_blocks()
         # An extension's DDL may refuse our transaction, and then we must be able to send it again.
-        whole = request.binds is not None and not request.streams
+        whole = request.binds is not None
         return (
             statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
         )
@@ -195,7 +199,9 @@ class TimeoutInjector:
 
     def _is_in_force(self, wanted: Limits) -> bool:
         applied = self._applied
-        return _is_close(applied[0], wanted[0]) and _is_close(applied[1], wanted[1])
+        return _is_close(applied[STATEMENT], wanted[STATEMENT]) and _is_close(
+            applied[LOCK], wanted[LOCK]
+        )
 
     def _leave_as_is(self) -> Injection:
         if self._applied == NO_LIMITS:
@@ -204,29 +210,29 @@ class TimeoutInjector:
         injection.limits = self._applied
         return injection
 
-    def _compare_and_set(self, wanted: Limits, name: bytes, wraps: bool) -> Injection:
+    def _compare_and_set(self, wanted: Limits, name: bytes, begin: tuple[bytes, ...]) -> Injection:
         applied = self._applied
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
         kept = (
-            applied[0] if 0 < wanted[0] <= applied[0] else 0,
-            applied[1] if 0 < wanted[1] <= applied[1] else 0,
+            applied[STATEMENT] if 0 < wanted[STATEMENT] <= applied[STATEMENT] else 0,
+            applied[LOCK] if 0 < wanted[LOCK] <= applied[LOCK] else 0,
         )
-        restored = (applied[0] - kept[0], applied[1] - kept[1])
+        restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
-        injection.sql = limit_sql.compare_and_set(wanted, restored, self._own, name, wraps)
+        injection.sql = limit_sql.compare_and_set(wanted, restored, self._own, name, begin)
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
-        injection.wraps, injection.compares = wraps, True
+        injection.wraps, injection.compares = bool(begin), True
         return injection
 
-    def _set_local(self, wanted: Limits, shown: Limits, wraps: bool) -> Injection:
+    def _set_local(self, wanted: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Injection:
         values = (
-            wanted[0] if self.is_ours(0, wanted) else self._own[0],
-            wanted[1] if self.is_ours(1, wanted) else self._own[1],
+            wanted[STATEMENT] if self.is_ours(STATEMENT, wanted) else self._own[STATEMENT],
+            wanted[LOCK] if self.is_ours(LOCK, wanted) else self._own[LOCK],
         )
         injection = Injection()
-        injection.sql = limit_sql.set_local(values, shown, wraps)
+        injection.sql = limit_sql.set_local(values, shown, begin)
         injection.limits = wanted
-        injection.wraps = wraps and injection.sql is not None
+        injection.wraps = bool(begin) and injection.sql is not None
         return injection
 
 

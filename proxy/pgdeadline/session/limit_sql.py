@@ -17,6 +17,8 @@ from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.wire.framing import ProtocolError
 
 Limits = tuple[int, int]  # statement_timeout and lock_timeout in milliseconds; 0 is no limit
+STATEMENT: Final = 0
+LOCK: Final = 1
 NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
 
@@ -24,6 +26,10 @@ _NAMES: Final = (b"statement_timeout", b"lock_timeout")
 # This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
 # client's write would follow it to a replica.
 _NO_PLAIN_READ: Final = b" FOR SHARE"
+_BEGIN: Final = (b"BEGIN",)
+# Our block is idle while the server reads the Query, which autocommit would not have been.
+_BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
+_LONG_QUERY: Final = 64 << 10
 SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = Sql(
@@ -46,8 +52,12 @@ _RESTORE: Final = 1
 _SET: Final = 2
 
 
+def begin_wrapper(query_size: int) -> tuple[bytes, ...]:
+    return _BEGIN_FOR_LONG if query_size > _LONG_QUERY else _BEGIN
+
+
 def compare_and_set(
-    wanted: Limits, restored: Limits, own: Limits, application_name: bytes, begin: bool
+    wanted: Limits, restored: Limits, own: Limits, application_name: bytes, begin: tuple[bytes, ...]
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter.
 
@@ -66,17 +76,19 @@ def compare_and_set(
             values += [value, value]
     if application_name:
         values.append(application_name)
-    return Sql(_select(actions[0], actions[1], bool(application_name), begin), tuple(values))
+    return Sql(
+        begin + _select(actions[STATEMENT], actions[LOCK], bool(application_name)), tuple(values)
+    )
 
 
-def set_local(values: Limits, shown: Limits, begin: bool) -> Sql | None:
+def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | None:
     """None if nothing would change."""
     commands = [
         b"SET LOCAL %b=%d" % (_NAMES[which], values[which])
         for which in range(2)
         if values[which] != shown[which]
     ]
-    return Sql(tuple([b"BEGIN", *commands] if begin else commands)) if commands else None
+    return Sql(begin + tuple(commands)) if commands else None
 
 
 def milliseconds(seconds: float) -> int:
@@ -105,7 +117,7 @@ def read_setting(shown: bytes | None) -> int:
 
 
 @lru_cache(maxsize=64)
-def _select(statement: int, lock: int, names: bool, begin: bool) -> tuple[bytes, ...]:
+def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
     reads, sets = [], []
     for name, action in zip(_NAMES, (statement, lock), strict=True):
         current = b"pg_catalog.current_setting('%b')" % name
@@ -122,8 +134,7 @@ def _select(statement: int, lock: int, names: bool, begin: bool) -> tuple[bytes,
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
-    select = b"SELECT " + b",".join(reads + sets) + _NO_PLAIN_READ
-    return (b"BEGIN", select) if begin else (select,)
+    return (b"SELECT " + b",".join(reads + sets) + _NO_PLAIN_READ,)
 
 
 def _as_shown(value: int) -> bytes:

@@ -5,6 +5,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.protocol.parameters import Parameters
+from pgdeadline.session.execution import Failure
 from pgdeadline.session.job import Job
 from pgdeadline.session.tally import (
     CLIENT_CANCEL,
@@ -20,6 +21,7 @@ from pgdeadline.session.tally import (
 )
 from pgdeadline.sql.reader import Dialect
 from pgdeadline.sql.statement import Kind
+from pgdeadline.wire import errors
 
 MAX_LOGGED_TEXT: Final = 2048
 _SQLSTATES: Final = {TIMEOUT: "57014", EXPIRED: "57014", LOCK_TIMEOUT: "55P03"}
@@ -94,6 +96,10 @@ class Reporter:
         if not job.observe_only:
             code = sqlstate or _SQLSTATES.get(outcome)
             self._entries.append(self._stopped(job, series, outcome, code, started, elapsed))
+
+    def count_refusal(self, job: Job, failure: Failure, now: float) -> None:
+        code = errors.read_fields(failure.error)[errors.CODE].decode()
+        self.count(job, failure.outcome, job.start_time, now, code)
 
     def _stopped(
         self, job: Job, series: Series, outcome: int, code: str | None, started: float, took: float

@@ -20,7 +20,8 @@ from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Ret
 from pgdeadline.session.finisher import Finisher, is_close_to_limit
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB
-from pgdeadline.session.limit_sql import NO_LIMITS
+from pgdeadline.session.limit_sql import LOCK, NO_LIMITS
+from pgdeadline.session.retries import Cause
 from pgdeadline.session.tally import LOCK_TIMEOUT, OK, TIMEOUT
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.classify import MAX_COMMANDS
@@ -44,6 +45,7 @@ from pgdeadline.wire.framing import (
 )
 
 _STANDBY_WAIT: Final = b"SyncRepWaitForLSN"
+_NO_BLOCKS: Final = b"transaction blocks not allowed"  # PgBouncer with pool_mode = statement
 _MAX_OWN_ROWS: Final = 8
 
 
@@ -109,6 +111,8 @@ class Responder:
             stream.drop()
             return
         execution, purpose = exchange.subject, exchange.purpose
+        if kind != READY and not queue.owes_ready() and exchange.is_answered():
+            self._backend.upstream.note_flush_honoured()
         if kind == READY:
             execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
             self._on_ready(execution, purpose)
@@ -131,7 +135,7 @@ class Responder:
     def _on_ready(self, execution: Execution, purpose: Purpose | None) -> None:
         if purpose is None or purpose is Purpose.FAIL or purpose is Purpose.RECOUNT_SYNCS:
             execution.readies += 1
-        elif purpose is Purpose.SET_LIMITS and execution.is_wrapped() and execution.status == IDLE:
+        elif execution.status == IDLE and _went_ahead_of_query(execution, purpose):
             # A stray cancel hit our BEGIN. The Query runs all the same, so its answer holds.
             execution.wrapper_failed, execution.retry = True, None
             execution.outcome, execution.withheld_error = OK, b""
@@ -244,13 +248,14 @@ class Responder:
         if errors.is_fatal(fields):
             if exchange is not None and not exchange.subject.is_wrapped():
                 self._release_success(exchange.subject)
+            elif exchange is not None and _NO_BLOCKS in message:
+                self._backend.upstream.note_statement_pooling()
             self._ending.lose_server(message, now)
             return
         if exchange is not None:
             execution, purpose = exchange.subject, exchange.purpose
         elif self._state.is_batch_open():  # a timer fired as its last statement ended
-            execution, purpose = Execution(NO_JOB, now), None
-            execution.was_in_block = self._state.in_block()
+            execution, purpose = Execution(NO_JOB, self._state, now), None
         else:
             stream.write(message)
             return
@@ -280,13 +285,12 @@ class Responder:
     def _record(self, execution: Execution, purpose: Purpose | None, failure: Failure) -> None:
         request = execution.job.request
         execution.outcome = failure.outcome
-        if execution.alone_for is not None or (
-            request.simple and (purpose is Purpose.SET_LIMITS or purpose is Purpose.BEGIN_AGAIN)
-        ):
+        if execution.own_purpose is not None or _went_ahead_of_query(execution, purpose):
             # The client's Query follows, and meets a failed transaction. This is its answer.
             execution.withheld_error = failure.error
             return
-        # An earlier command of a Query did succeed. So did an Execute whose commit then failed.
+        # A withheld success is untrue if our COMMIT failed, or if the statement's timer fired late.
+        # Otherwise it is that of an earlier command, or of an Execute whose commit has failed.
         if purpose is not None or (not request.simple and failure.outcome == TIMEOUT):
             execution.withheld_success = b""
         self._release_success(execution)
@@ -316,15 +320,14 @@ class Responder:
             return None
         synced = execution.job.request.synced or (first is not None and first.purpose is None)
         if purpose is Purpose.SET_LIMITS:
-            retried = denied and not execution.was_in_block
-            return retries.next_attempt(execution, data, synced, now) if retried else None
+            if not denied or execution.was_in_block:
+                return None
+            return retries.next_attempt(execution, data, synced, now, Cause.SET_CONFIG_REVOKED)
         if purpose is not None or not self._did_nothing(execution, fields):
             return None
         if retries.refuses_our_transaction(execution, fields):
-            retry = retries.next_attempt(execution, data, synced, now)
-            retry.without_limits = True
-            return retry
-        if failure.outcome == LOCK_TIMEOUT and self._injector.is_ours(1, execution.limits()):
+            return retries.next_attempt(execution, data, synced, now, Cause.REFUSES_TRANSACTION)
+        if failure.outcome == LOCK_TIMEOUT and self._injector.is_ours(LOCK, execution.limits()):
             return self._lock_retry(execution, data, synced, now)
         return None
 
@@ -335,7 +338,6 @@ class Responder:
             or execution.commands_done
             or self._stream.rows_passed() != execution.rows_before
             or len(execution.notices) > retries.MAX_NOTICES
-            or execution.job.statement.copy_in
             or self._watchdog.is_stopping()
             or self._watchdog.has_client_cancelled()
         )
@@ -349,9 +351,14 @@ class Responder:
             return None
         if budget.left(self._watchdog.started(), now + pause) < budget.rule.floor:
             return None
-        retry = retries.next_attempt(execution, data, synced, now + pause)
-        retry.lock_attempts += 1
+        retry = retries.next_attempt(execution, data, synced, now + pause, Cause.NO_LOCK)
         self._context.tally.lock_retries += 1
-        limit, attempts = execution.limits()[1], budget.rule.lock_attempts
+        limit, attempts = execution.limits()[LOCK], budget.rule.lock_attempts
         self._stream.write(wording.lock_retry(limit, retry.lock_attempts + 1, attempts, pause))
         return retry
+
+
+def _went_ahead_of_query(execution: Execution, purpose: Purpose | None) -> bool:
+    """Whether it is SQL of ours that the client's Query or FunctionCall follows, come what may."""
+    ahead = purpose is Purpose.SET_LIMITS or purpose is Purpose.BEGIN_AGAIN
+    return ahead and execution.own_purpose is None and execution.job.request.simple

@@ -6,7 +6,7 @@
 - A statement that never ran, because our own SQL ahead of it was not allowed.
 """
 
-import re
+from enum import Enum, auto
 from typing import Final
 
 from pgdeadline.session.execution import Execution, Injection, Retry
@@ -20,9 +20,11 @@ MAX_BACKOFF: Final = 30.0
 MAX_NOTICES: Final = 100  # a statement that sends more is not retried
 _MAX_KEPT: Final = 1 << 20  # of a data statement, which seldom needs a retry
 
-# CREATE TABLE AS and materialized views run a query, which can draw from a sequence and then wait.
-_STORES: Final = re.compile(rb"\b(?:table|materialized)\b", re.I)
-_QUERY: Final = re.compile(rb"\b(?:select|refresh|as\W++(?:values|table))\b", re.I)
+
+class Cause(Enum):
+    NO_LOCK = auto()
+    REFUSES_TRANSACTION = auto()
+    SET_CONFIG_REVOKED = auto()
 
 
 def is_worth_keeping(job: Job, injection: Injection, size: int) -> bool:
@@ -30,15 +32,15 @@ def is_worth_keeping(job: Job, injection: Injection, size: int) -> bool:
     request = job.request
     whole = request.executes and (request.simple or request.binds is not None)
     small = size <= _MAX_KEPT or job.statement.kind is Kind.UTILITY
-    return injection.sql is not None and whole and small and not request.streams
+    uploads = request.streams or job.statement.copy_in  # those bytes are not kept
+    return injection.sql is not None and whole and small and not uploads
 
 
-def is_undone_whole(statement: Statement, text: bytes) -> bool:
+def is_undone_whole(statement: Statement) -> bool:
     return (
         statement.kind is Kind.UTILITY
         and statement.commands == (Command.OTHER,)
-        and not (statement.commits_midway or statement.executes)
-        and not (_STORES.search(text) and _QUERY.search(text))
+        and not (statement.commits_midway or statement.executes or statement.stores_query)
     )
 
 
@@ -59,7 +61,7 @@ def refuses_our_transaction(execution: Execution, fields: Fields) -> bool:
 def lock_pause(execution: Execution, pooled: bool, random: float) -> float | None:
     """How long to back off after a lock timeout. None if there is no further attempt."""
     job, request = execution.job, execution.job.request
-    if job.budget is None or not is_undone_whole(job.statement, job.text):
+    if job.budget is None or not is_undone_whole(job.statement):
         return None
     # A pooler may hand the next attempt a connection that lacks the prepared statement.
     if pooled and not (request.simple or request.parses == b"" or execution.was_in_block):
@@ -75,7 +77,7 @@ def lock_attempts(execution: Execution) -> int:
     return 0 if execution.attempt is None else execution.attempt.lock_attempts
 
 
-def next_attempt(execution: Execution, data: bytes, synced: bool, at: float) -> Retry:
+def next_attempt(execution: Execution, data: bytes, synced: bool, at: float, cause: Cause) -> Retry:
     """`synced`: the client's Sync has been sent, with the request or after it."""
     request, earlier = execution.job.request, execution.attempt
     # A named statement is still there after the error. The unnamed one, and portals, may not be.
@@ -84,7 +86,8 @@ def next_attempt(execution: Execution, data: bytes, synced: bool, at: float) -> 
     data = without_first_message(data) if parsed else data
     retry = Retry(request.again(parsed, with_sync), data + messages.SYNC if with_sync else data)
     retry.at, retry.begin = at, execution.lone_begin if execution.was_in_block else b""
-    retry.lock_attempts = lock_attempts(execution)
+    retry.lock_attempts = lock_attempts(execution) + int(cause is Cause.NO_LOCK)
+    retry.without_limits = cause is Cause.REFUSES_TRANSACTION
     retry.replies_had = execution.replies - int(parsed)
     retry.notices_had = execution.notices
     if earlier is not None:

@@ -81,7 +81,7 @@ class IdleRollback:
         self._reporter = reporter
         self._ending = ending
 
-    def expire(self, has_request: bool, now: float) -> Failure | None:
+    def expire(self, now: float, has_request: bool) -> Failure | None:
         """The transaction's time is up. Returns the refusal for a request that is waiting."""
         state, transaction = self._state, self._budgets.transaction()
         assert transaction is not None

@@ -19,6 +19,7 @@ from pgdeadline.session.context import Backend, Context
 from pgdeadline.session.execution import NO_INJECTION, Execution, Failure, Injection, Purpose, Queue
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.session.opt_out import sets_timeout
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED
 from pgdeadline.session.waiting import Hold, Reason, Waiting
@@ -66,28 +67,25 @@ class Scheduler:
             if refusal is not None:
                 return refusal
         if self._watchdog.is_cancel_in_flight():
-            return Hold(Reason.CANCEL, self._expiry(job, False) if queue.is_empty() else inf)
+            return Hold(Reason.CANCEL, _deadline_expiry(job) if queue.is_empty() else inf)
         if retry is not None and now < retry.at and queue.is_empty():
             return Hold(Reason.BACKOFF, retry.at)
         needs_slot = self._admission.is_needed_by(job)
         reason = self._reason_to_wait(job, needs_slot)
-        if reason is not None:
-            hold = self._hold_for_replies(reason, job, now)
-            if hold is not None:
-                return hold
+        if reason is not None and now < self._stops_waiting_at(job, now):
+            return self._hold_for_replies(reason, job, now)
         if needs_slot and not self._admission.has_slots_for(job):
-            return Hold(Reason.SLOT, min(self._admission.gives_up_at(), self._expiry(job, True)))
+            return Hold(Reason.SLOT, min(self._admission.gives_up_at(), _expiry(job)))
 
-        injection = self._injector.plan(job, left, retry is None or not retry.without_limits)
+        # One that goes before its turn has only our timer, as its limits would be out of date.
+        set_limits = reason is None and (retry is None or not retry.without_limits)
+        injection = self._injector.plan(job, left, set_limits)
         if queue.is_empty():
             return Hold(Reason.QUESTION, inf, injection) if injection.goes_alone else injection
-        if injection.goes_alone or self._injector.needs_unread_row(injection):
-            hold = self._hold_for_replies(Reason.OWN_LIMITS, job, now)
-            if hold is not None:
-                return hold
-            if injection.goes_alone:
-                return NO_INJECTION
-        return injection
+        needs_answer = injection.goes_alone or self._injector.needs_unread_row(injection)
+        if needs_answer and now < self._stops_waiting_at(job, now):
+            return self._hold_for_replies(Reason.OWN_LIMITS, job, now)
+        return NO_INJECTION if injection.goes_alone else injection
 
     def _may_refuse_now(self) -> bool:
         """An earlier batch may yet end the transaction, and a COPY takes no failing statement."""
@@ -116,7 +114,7 @@ class Scheduler:
         return self._admission.refusal(job, now)
 
     def _is_stuck_behind_overdue_work(self) -> bool:
-        """Some poolers run nothing until a Sync, which the refusal lets through."""
+        """Some poolers run nothing until the batch's Sync, and that is behind this request."""
         first = self._queue.first()
         return (
             first is not None
@@ -124,31 +122,29 @@ class Scheduler:
             and first.subject.job.statement.set_local is SetLocal.ANYWHERE
         )
 
-    def _expiry(self, job: Job, timeout_runs: bool) -> float:
-        """When it will have too little left to start."""
-        budget = job.budget
-        if budget is None or job.statement is NO_STATEMENT:
-            return inf
-        timeout_at = job.start_time + budget.timeout if timeout_runs else inf
-        return min(timeout_at, budget.transaction.due) - budget.rule.floor + _JUST_AFTER
+    def _hold_for_replies(self, reason: Reason, job: Job, now: float) -> Hold:
+        refused_at = _deadline_expiry(job) if self._may_refuse_now() else inf
+        return Hold(reason, min(refused_at, self._stops_waiting_at(job, now)))
 
-    def _hold_for_replies(self, reason: Reason, job: Job, now: float) -> Hold | None:
-        """Some servers ignore Flush. So a wait that rests on one has a timer, and then gives None.
+    def _stops_waiting_at(self, job: Job, now: float) -> float:
+        """When a request that waits within its batch is sent all the same.
 
-        That timer is the earlier statement's, or else this one's deadline, or else give_up_after.
+        Some poolers ignore Flush, so the replies would never come. Where the statement ahead has a
+        timer or this one a deadline, those end the wait. Otherwise give_up_after does.
         """
-        if not self._may_refuse_now():
-            return Hold(reason)
-        expiry = self._expiry(job, False)
-        if reason is Reason.PIPELINE_FULL or self._watchdog.due() < inf or expiry < inf:
-            return Hold(reason, expiry)
-        until = self._waiting.held_since(now) + self._context.give_up_after
-        return Hold(reason, until) if now < until else None
+        if (
+            self._backend.upstream.is_known_to_honour_flush()
+            or not self._may_refuse_now()
+            or self._queue.size() >= MAX_IN_FLIGHT
+            or min(self._watchdog.due(), _deadline_expiry(job)) < inf
+        ):
+            return inf
+        return self._waiting.held_since(now) + self._context.give_up_after
 
     def _is_behind_own_request(self) -> bool:
         last = self._queue.last()
         return last is not None and (
-            last.subject.alone_for is not None
+            last.subject.own_purpose is not None
             or (last.purpose is not None and last.purpose is not Purpose.END_WRAPPER)
         )
 
@@ -157,7 +153,7 @@ class Scheduler:
         exchange = queue.last()
         if exchange is None:
             return None
-        last = exchange.subject
+        last = exchange.subject.last_statement or exchange.subject
         if self._is_behind_own_request():
             return Reason.OWN_REQUEST
         if queue.size() >= MAX_IN_FLIGHT:
@@ -177,10 +173,12 @@ class Scheduler:
             job.is_commit() or (last.job.is_commit() and job.statement is not NO_STATEMENT)
         ):
             return Reason.COMMIT
-        if needs_slot or job.request.too_long:
+        if needs_slot:
+            return Reason.SLOT_IN_USE
+        if job.request.too_long:
             return Reason.ANSWER_IN_ORDER
         if queue.owes_ready():
-            return self._reason_behind_batch(last, job)
+            return self._reason_behind_batch(job)
         return self._reason_within_batch(last, job)
 
     def _may_change_meaning(self, last: Execution, job: Job) -> bool:
@@ -200,13 +198,17 @@ class Scheduler:
             or (opts_out and not last.job.observe_only)
         )
 
-    def _reason_behind_batch(self, last: Execution, job: Job) -> Reason | None:
-        if self._has_limits(job) or last.in_timed_batch:
+    def _reason_behind_batch(self, job: Job) -> Reason | None:
+        exchange = self._queue.last()
+        if self._has_limits(job) or (exchange is not None and exchange.subject.in_timed_batch):
             return Reason.BUDGET
-        if self._admission.has_asked():
-            return Reason.MEANING  # the batch may end the transaction that has the slot
-        # Behind a pooler a cancel needs our link alive, and then only one batch can be stopped.
-        return Reason.BUDGET if self._backend.is_pooled() and not job.observe_only else None
+        if self._admission.has_tickets():
+            return Reason.SLOT_IN_USE
+        return (
+            Reason.ONE_BATCH_IN_POOLER
+            if self._backend.is_pooled() and not job.observe_only
+            else None
+        )
 
     def _reason_within_batch(self, last: Execution, job: Job) -> Reason | None:
         earlier, budget = last.job, job.budget
@@ -216,9 +218,15 @@ class Scheduler:
         if job.statement is NO_STATEMENT:
             return None
         if self._queue.size() <= _FEW and all(map(_is_instant, self._queue.subjects())):
-            # A Sync of ours goes ahead of a FunctionCall, and would end the skip after an error.
+            # Our SQL for a FunctionCall ends in a Sync, after which an error would not skip it.
             follows = budget is not None or not last.in_timed_batch
             return None if follows and job.request.kinds != b"F" else Reason.BUDGET
+        if (
+            job.request.streams
+            and earlier.prepared is job.prepared
+            and not earlier.request.executes
+        ):
+            return None  # the Bind for the Parse ahead
         if earlier.budget is None:
             timed = self._has_limits(job) or last.in_timed_batch
             return Reason.BUDGET if timed else None
@@ -231,7 +239,7 @@ class Scheduler:
             and job.request.executes
             and earlier.statement.set_local is SetLocal.ANYWHERE
             and job.statement.set_local is SetLocal.ANYWHERE
-            and (last.limits()[0] != 0 or earlier.prepared is job.prepared)
+            and (last.limits()[STATEMENT] != 0 or earlier.prepared is job.prepared)
         )
         return None if shares_fate else Reason.BUDGET
 
@@ -242,6 +250,23 @@ class Scheduler:
             or job.application_name != b""
             or self._injector.has_limits_in_force()
         )
+
+
+def _expiry(job: Job) -> float:
+    """When it will have too little left to start, if its timeout is running."""
+    budget = job.budget
+    if budget is None or job.statement is NO_STATEMENT:
+        return inf
+    timeout_at = job.start_time + budget.timeout - budget.rule.floor + _JUST_AFTER
+    return min(timeout_at, _deadline_expiry(job))
+
+
+def _deadline_expiry(job: Job) -> float:
+    """The same while it waits for earlier statements, when only its transaction's time runs."""
+    budget = job.budget
+    if budget is None or job.statement is NO_STATEMENT:
+        return inf
+    return budget.transaction.due - budget.rule.floor + _JUST_AFTER
 
 
 def _is_instant(execution: Execution) -> bool:

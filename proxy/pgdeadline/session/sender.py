@@ -11,7 +11,7 @@ from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.reply_stream import ReplyStream
-from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
 from pgdeadline.protocol.server_state import Block, ServerState
 from pgdeadline.session import retries
 from pgdeadline.session.aborted import AbortedTransaction
@@ -29,10 +29,11 @@ from pgdeadline.session.execution import (
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB, Job
+from pgdeadline.session.limit_sql import LOCK
 from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
-from pgdeadline.wire import errors, messages, quick
+from pgdeadline.wire import messages, quick
 
 _COMMIT: Final = quick.query(b"COMMIT")  # which rolls a failed block back, without complaint
 _ROLLBACK: Final = quick.query(b"ROLLBACK")
@@ -110,8 +111,6 @@ class Sender:
         self._note_injection(injection)
         self._budgets.note_sent(job, now)
         state.note_request(request, job.statement, job.text)
-        if injection.sql is not None:
-            state.note_own_execute()
         if request.executes:
             self._note_statement(job, injection)
 
@@ -132,7 +131,8 @@ class Sender:
         if not (state.is_batch_open() or state.block() is Block.OPEN):
             if replaces:
                 self._names.forget_unnamed()
-            self.count_refusal(job, failure, now)
+            self._reporter.count_refusal(job, failure, now)
+            self._idle.note_activity(now)
             self._stream.write(failure.error)
             if request.synced:
                 self.answer_sync(now)
@@ -156,11 +156,6 @@ class Sender:
         else:
             state.note_failed_batch(state.in_block())
 
-    def count_refusal(self, job: Job, failure: Failure, now: float) -> None:
-        code = errors.read_fields(failure.error)[errors.CODE].decode()
-        self._reporter.count(job, failure.outcome, job.start_time, now, code)
-        self._idle.note_activity(now)
-
     def answer_sync(self, now: float) -> None:
         """With the server's help only if it has a batch to end."""
         if self._state.is_batch_open():
@@ -178,7 +173,7 @@ class Sender:
         state, sql = self._state, injection.sql
         assert sql is not None
         execution = self._execution(job, injection, now)
-        execution.alone_for = injection.purpose
+        execution.own_purpose = injection.purpose
         self._watch_if_first(execution)
         self._note_injection(injection)
         as_query = job.request.type is RequestType.QUERY
@@ -190,7 +185,7 @@ class Sender:
     def send_own(self, sql: Sql, purpose: Purpose, now: float) -> None:
         """Transaction control that no request is waiting for. It ends the client's open batch."""
         execution = self._execution(NO_JOB, NO_INJECTION, now)
-        execution.alone_for = purpose
+        execution.own_purpose = purpose
         self._watch_if_first(execution)
         if self._state.is_batch_open():
             self.sync(execution, Purpose.SYNC)
@@ -216,10 +211,11 @@ class Sender:
             self._send_alone(execution, sql, Purpose.CATCH_LATE_TIMER, True)
 
     def _execution(self, job: Job, injection: Injection, now: float) -> Execution:
-        execution = Execution(job, now)
-        execution.injection, execution.was_in_block = injection, self._state.in_block()
-        execution.was_in_batch = self._state.is_batch_open()
+        execution = Execution(job, self._state, now)
+        execution.injection = injection
         last = self._queue.last()
+        if last is not None and job.statement is NO_STATEMENT:
+            execution.last_statement = last.subject.last_statement or last.subject
         execution.in_timed_batch = (
             job.budget is not None
             or injection.sql is not None
@@ -246,7 +242,7 @@ class Sender:
         if self._backend.replication:
             self._send_query(execution, sql, purpose)
             return
-        waiting = None if execution.alone_for is None else execution.job.request
+        waiting = None if execution.own_purpose is None else execution.job.request
         data, kinds = own_sql.as_extended(sql, self._names, waiting)
         if sync:
             self._queue.send(data + messages.SYNC, kinds + b"S", execution, purpose)
@@ -270,7 +266,7 @@ class Sender:
             self._injector.note_undone()
         if statement.tags is not None and statement.tags.problem is not None:
             tally.bad_tags += 1
-        if budget is not None and not injection.limits[1] and budget.has_lock_budget():
+        if budget is not None and not injection.limits[LOCK] and budget.has_lock_budget():
             tally.lock_budgets_skipped += Command.OTHER in statement.commands
 
 

@@ -92,8 +92,8 @@ class Session:
             sender, reporter, ending,
         )  # fmt: skip
         self._dispatcher = Dispatcher(
-            reader, queue, stream, state, parameters, budgets, admission, watchdog, aborted, idle,
-            waiting, scheduler, sender, rollback, ending,
+            reader, queue, stream, state, names, parameters, budgets, admission, watchdog, aborted,
+            idle, waiting, scheduler, sender, rollback, ending,
         )  # fmt: skip
         finisher = Finisher(
             backend, queue, stream, state, names, parameters, budgets, injector, watchdog, blame,
@@ -129,7 +129,7 @@ class Session:
             self._go_on(now)
         if self._ending.takes_requests():
             if self._transaction_due() <= now:
-                self._rollback.expire(False, now)
+                self._rollback.expire(now, has_request=False)
             elif self._session_due() <= now:
                 self._ending.terminate(self._idle.farewell(now))
             self._review(now)
@@ -163,10 +163,10 @@ class Session:
     def client_cancelled(self, now: float) -> None:
         """The client's own CancelRequest is passing through this process."""
         first = self._queue.first()
-        if first is not None and first.subject.alone_for is None:
+        if first is not None and first.subject.own_purpose is None:
             self._watchdog.note_client_cancel()
         elif self._waiting.job() is not None:
-            self._waiting.refuse(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
+            self._waiting.note_refusal(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
             self.tick(now)
 
     def drain(self, now: float) -> None:
@@ -319,4 +319,6 @@ class Session:
         return inf if self._watchdog.is_cancel_in_flight() else self._idle.transaction_due()
 
     def _session_due(self) -> float:
-        return self._idle.session_due(False) if self._reader.is_between_messages() else inf
+        return (
+            self._idle.session_due(has_input=False) if self._reader.is_between_messages() else inf
+        )

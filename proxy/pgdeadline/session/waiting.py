@@ -9,7 +9,8 @@ from pgdeadline.session.job import Job
 
 
 class Reason(Enum):
-    # It waits for the server to answer what was sent before it.
+    # It waits for the server to answer what was sent before it. See Scheduler._stops_waiting_at
+    # for a server that never does.
     OWN_REQUEST = auto()  # the proxy's own SQL is unanswered
     COPY = auto()  # a COPY FROM STDIN has to begin or end first
     MEANING = auto()  # an earlier statement may change its encoding, names, opt-out or transaction
@@ -17,6 +18,8 @@ class Reason(Enum):
     BUDGET = auto()  # a cancel for one must not reach the other, and its budget starts at its turn
     MAY_BE_RETRIED = auto()  # the DDL ahead of it may have to be sent again
     OWN_LIMITS = auto()  # we need the session's own limits, which an earlier reply will bring
+    SLOT_IN_USE = auto()  # we must know whether the transaction ahead keeps its slot
+    ONE_BATCH_IN_POOLER = auto()  # should the client leave, only one can be stopped there
     ANSWER_IN_ORDER = auto()  # the proxy will answer it, or close, but not ahead of earlier replies
     PIPELINE_FULL = auto()
     # It waits for a cancel to land, which could otherwise hit it.
@@ -33,10 +36,12 @@ _ON_THE_PROXY: Final = (Reason.SLOT, Reason.QUESTION, Reason.BACKOFF)
 class Hold:
     """A decision. The request is looked at again at each reply, and at `until`."""
 
-    def __init__(self, reason: Reason, until: float = inf, first: Injection | None = None) -> None:
+    def __init__(
+        self, reason: Reason, until: float = inf, question: Injection | None = None
+    ) -> None:
         self.reason: Final = reason
         self.until: Final = until
-        self.first: Final = first  # the QUESTION
+        self.question: Final = question
 
 
 class Waiting:
@@ -80,7 +85,7 @@ class Waiting:
         if hold.reason in _ON_THE_PROXY and job is not None:
             self._on_proxy_since = min(self._on_proxy_since, job.start_time)
 
-    def refuse(self, failure: Failure) -> None:
+    def note_refusal(self, failure: Failure) -> None:
         """It will get this error and not run."""
         self._refusal = self._refusal or failure
 

@@ -12,6 +12,7 @@ from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.session.context import Backend, Context
 from pgdeadline.session.execution import Execution, Queue
 from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = [0.02, 0.04, 0.08, 0.16, 0.25]
@@ -48,8 +49,8 @@ class Watchdog:
         self._started = 0.0
         self._due = self._cancel_at = inf
         self._cancels = 0
-        self._client_cancelled = False
-        # These can outlast one.
+        self._client_cancelled = self._uploading = False
+        # A cancel can outlast the execution that it was meant for, and so can these.
         self._cancel = Cancel.NONE
         self._cancelled_job: Job | None = None  # the last of this batch
         self._give_up_at = inf
@@ -96,18 +97,26 @@ class Watchdog:
         """The server has answered all that came before this one."""
         self._execution, self._phase, self._started = execution, Phase.RUNNING, started
         self._due = self._cancel_at = inf
-        self._cancels, self._client_cancelled = 0, False
+        self._cancels, self._client_cancelled, self._uploading = 0, False, False
         if self._cancel is not Cancel.IN_FLIGHT:
             self._cancel, self._give_up_at = Cancel.NONE, inf
         budget = None if execution is None else execution.job.budget
         if execution is None or budget is None or execution.refusal is not None:
             return
-        due = self._due = self._cancel_at = min(started + budget.timeout, budget.transaction.due)
-        limit, statement = execution.limits()[0], execution.job.statement
+        # Like the server's own timer, a `timeout` starts once the message has been uploaded.
+        self._uploading = execution.job.request.streams and not self._is_uploaded(execution)
+        timeout_at = inf if self._uploading else started + budget.timeout
+        due = self._due = self._cancel_at = min(timeout_at, budget.transaction.due)
+        limit, statement = execution.limits()[STATEMENT], execution.job.statement
         # The server's timer starts again at each command, and does not free a stalled COPY.
         timed = limit != 0 and len(statement.commands) == 1 and not statement.copy_in
         if timed and max(started, execution.sent_at) + limit / 1000 <= due + _TIMER_SLACK:
             self._cancel_at = due + self._context.cancel_grace
+
+    def note_upload(self, now: float) -> None:
+        """More of a large message has been sent."""
+        if self._uploading and self._phase is Phase.RUNNING and not self._queue.is_mid_message():
+            self.watch(self._execution, now)
 
     def expect_quick_answer(self, now: float) -> None:
         """What is left takes no time on a server that is alive, and is not to be cancelled."""
@@ -167,6 +176,10 @@ class Watchdog:
             self._cancel_at = now + pause
         elif self._phase is not Phase.FINISHING:
             self._give_up_at = inf
+
+    def _is_uploaded(self, execution: Execution) -> bool:
+        last = self._queue.last()
+        return last is not None and not (self._queue.is_mid_message() and last.subject is execution)
 
     def _withdraw_cancel(self) -> None:
         if self._cancel is Cancel.WANTED:

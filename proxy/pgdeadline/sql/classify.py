@@ -202,6 +202,7 @@ class Classifier:
             self._among_others = rule.among_others
         # COPY FREEZE fails after other activity in its transaction, such as an open portal.
         self._unsafe |= reader.first == b"copy" and reader.freeze
+        statement.stores_query |= reader.stores_query
         statement.copy_in |= reader.copy_in
         statement.changes_dialect |= reader.changes_dialect
         statement.commits_midway |= rule is _ROUTINE or _builds_concurrently(reader)

@@ -28,6 +28,7 @@ class CommandReader:
         self.reads_start_time = False  # statement_timestamp(), which equals now() in autocommit
         self.changes_dialect = False
         self.concurrently = False
+        self.stores_query = first == b"refresh"
         self.copy_in = False
         self.freeze = False
         self.executes: bytes | None = None
@@ -127,6 +128,8 @@ class CommandReader:
         first = self.first
         if token == b"stdin" or token == b"stdout":  # the grammar takes either after FROM
             self.copy_in |= first == b"copy" and previous == b"from"
+        elif token == b"as" and first == b"create":
+            self.stores_query |= b"table" in self.head[1:4] or self.head[1] == b"materialized"
         elif token == b"execute" and not self._query_began:
             if first == b"explain":
                 self._execute_next = previous in _BEFORE_EXECUTE

@@ -66,6 +66,8 @@ class Statement:
     commits_midway: bool = False
     # Its first act is to take a snapshot, so one taken just ahead of it changes nothing.
     takes_snapshot: bool = True
+    # CREATE TABLE AS or a materialized view, whose query can draw from a sequence and then wait.
+    stores_query: bool = False
     copy_in: bool = False  # it holds a COPY FROM STDIN
     # It sets or resets client_encoding or standard_conforming_strings.
     changes_dialect: bool = False
