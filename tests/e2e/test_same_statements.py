@@ -222,10 +222,12 @@ def test_sql_level_cursors_work(same, shape):
             shape(client, tag(sql))
 
 
-def test_create_database_works_in_both_protocols(same):
+def test_create_database_works_in_both_protocols(same, postgres):
+    quick = "STRATEGY FILE_COPY" if postgres.major >= 15 else ""
+
     @same
     def _(client, tag):
-        create = tag("CREATE DATABASE scratch_database STRATEGY FILE_COPY")
+        create = tag(f"CREATE DATABASE scratch_database {quick}")
         assert client.query(create).commands == ["CREATE DATABASE"]
         # 42P04 comes only after the check for a transaction block.
         assert client.ask(extended(create) + SYNC).sqlstates == ["42P04"]

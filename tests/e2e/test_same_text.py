@@ -91,7 +91,7 @@ def test_ddl_that_refuses_a_transaction_block_works(proxied, direct, shop, fligh
         assert shop.observer.value("SELECT count(*) FROM scratch") == "0"
         assert client.value("SELECT in_force('lock_timeout')") == "5s"
     finally:
-        shop.observer.run("DROP FUNCTION picky CASCADE")
+        shop.observer.run("DROP FUNCTION picky CASCADE; DROP TABLE IF EXISTS scratch")
 
 
 def test_a_deferred_constraint_fails_its_statement_in_place_of_the_success(client, shop):
