@@ -1,12 +1,21 @@
 """A small Postgres on a fake clock, which shares no code with the product.
 
 It knows transaction control, SET, SHOW, COPY FROM STDIN, the proxy's own SQL, and statements that
-call `work(id, ms)`, `stubborn(id, ms)` (which catches cancels) or `fail(id, ms)`. An INSERT
-writes its id and reports it as the row count. `$1` stands for the id. A view named
-`work_id_ms` does the same without a call.
+call one of these with `(id, ms)`. `$1` stands for the id. INSERT, ALTER and CREATE write their id.
+
+    work      takes that long
+    stubborn  also catches cancels and the timer
+    fail      then fails
+    locked    first waits for the lock that someone else holds until `locked_until`
+    drawn     draws from a sequence, which nothing undoes, and then waits for that lock
+    solitary  refuses to run inside a transaction, as some commands of extensions do
+
+A request is known by its number: the count of spaces that end a Query, which survives the blanking
+of comments, or the parameter of a Bind. The proxy's own SQL has none.
 """
 
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 
@@ -14,7 +23,7 @@ from tests.support.wire import Message, command_complete, message, ready
 
 EPOCH = 1_800_000_000
 TIMER, LOCK = "statement_timeout", "lock_timeout"
-CALL = re.compile(r"(work|stubborn|fail)[(_](\d+)(?:, |_)(\d+)")
+CALL = re.compile(r"(work|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
 COLUMN = re.compile(
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' THEN set_config\('\1','(\d+)',true\) "
     r"ELSE .*? END"
@@ -27,15 +36,17 @@ CHARACTERISTICS = {"transaction_isolation": "read committed"}
 
 
 class Failure(Exception):
-    """Its SQLSTATE, message and routine."""
+    """Its SQLSTATE, message, routine and context."""
 
 
 TIMEOUT = ("57014", "canceling statement due to statement timeout", "ProcessInterrupts")
 CANCELED = ("57014", "canceling statement due to user request", "ProcessInterrupts")
+NO_LOCK = ("55P03", "canceling statement due to lock timeout", "ProcessInterrupts")
 
 
-def report(kind, severity, code, text="", routine="model"):
-    fields = f"S{severity}\0V{severity}\0C{code}\0M{text}\0R{routine}\0\0"
+def report(kind, severity, code, text="", routine="model", context=""):
+    context = context and f"W{context}\0"
+    fields = f"S{severity}\0V{severity}\0C{code}\0M{text}\0{context}R{routine}\0\0"
     return message(kind, fields.encode())
 
 
@@ -60,35 +71,55 @@ def bare(sql):
     return re.sub(r"/\*.*?\*/|pg_catalog\.", "", sql).strip()
 
 
+def strings(body):
+    """The first two of a message."""
+    return [part.decode("latin-1") for part in [*body.split(b"\0", 2), b""][:2]]
+
+
+def parameters(bind):
+    portal, statement = strings(bind)
+    return Message("D", bind[len(portal) + len(statement) + 4 : -2]).values
+
+
+def number_of(text):
+    return len(text) - len(text.rstrip(" "))
+
+
 @dataclass
 class Work:
-    """A statement that has run, or is running."""
+    """A command that has run or is running, or the deferred work of a commit."""
 
-    sql: str  # with the tags of its whole Query
+    sql: str  # empty for a commit that the client did not spell out
     id: int  # 0 for a commit
+    request: int
     started: float
-    limit: int  # statement_timeout, and below it the session's own
-    own: int
-    deadline: float  # of its transaction
-    unit: list  # the texts that its Sync unit has shown
+    limits: dict  # statement_timeout and lock_timeout
+    own: dict  # the session's values of those
+    ended: float = inf
+    lock_wait: float = 0.0
+    had_effect: bool = False
     cancelled: bool = False
 
 
 class Postgres:
-    def __init__(self, own=0, may_call=True, commit_time=0.0, standby_absent=False):
+    def __init__(self, own=0, own_lock=0, may_call=True, commit_time=0.0, standby_absent=False):
         self.may_call, self.commit_time, self.standby_absent = may_call, commit_time, standby_absent
-        self.now, self.wake_at = 0.0, inf
+        self.now, self.wake_at, self.locked_until = 0.0, inf, 0.0
         self.output = bytearray()  # flushed
-        self.committed, self.history, self.hit_by_late_timer = [], [], []
-        self.running = None
-        self.status, self.deadline, self.last_read = "I", inf, 0.0
-        self.ever_failed = self.reset = self.closed = self.exited = False
-        self.session, self.local = {TIMER: own, LOCK: 0}, {}
-        self.statements, self.portals = {}, {}
+        self.status, self.running = "I", None
+        self.reset = self.closed = self.exited = False
+        self.defaults = {TIMER: own, LOCK: own_lock}
+        self.session, self.local = dict(self.defaults), {}
+        self.statements, self.portals, self.writes = {}, {}, []
+        self.is_reading, self.in_batch, self.timer_pending = True, False, False
+        # What has happened.
+        self.committed, self.history, self.texts = [], [], []
+        self.transactions = []  # when each began and ended
+        self.own_limit_fired = []  # when
         self._input, self._messages, self._buffer = bytearray(), [], b""
-        self._writes, self._savepoints, self._at_start = [], [], dict(self.session)
-        self._unit, self._timer_at = [], inf
-        self._cancel = self._timer_pending = self._wrapped = False
+        self._savepoints, self._at_start = [], dict(self.session)
+        self._request, self._timer_at, self._timer_is_own = 0, inf, False
+        self._cancel = self._has_executed = False
         self._main = self._serve()
 
     def step(self, now, data=b""):
@@ -98,9 +129,14 @@ class Postgres:
         self.wake_at = next(self._main, inf)
 
     def cancel(self, now):
-        """It is lost on a backend that is idle."""
-        self._cancel = self.running is not None
+        """Says what became of it. It is lost on a backend that is idle."""
+        work = self.running
+        self._cancel = work is not None
         self.step(now)
+        return "idle" if work is None else "caught" if "stubborn" in work.sql else "hit"
+
+    def hang_up(self, reset):
+        self.closed, self.reset = True, reset
 
     def setting(self, name):
         return self.local.get(name, self.session[name])
@@ -122,8 +158,9 @@ class Postgres:
         while not self._messages:
             if self.closed:
                 raise EOFError
+            self.is_reading = True
             yield inf
-        self.last_read = self.now
+        self.is_reading = False
         return self._messages.pop(0)
 
     def _serve(self):
@@ -134,6 +171,7 @@ class Postgres:
                 skipping &= kind != "S"
                 if skipping or kind in "dcf":
                     continue
+                self.in_batch |= kind != "H"
                 try:
                     yield from self._handle(kind, request.body)
                 except Failure as failure:
@@ -141,63 +179,69 @@ class Postgres:
                     self._send(report("E", "ERROR", *failure.args), flush=True)
                     skipping = kind not in "QS"
                 if kind in "QS":
-                    self._unit = []
+                    self.in_batch = False
                     self._send(ready(self.status), flush=True)
         except EOFError:
             pass
-        self.exited, self.running = True, None
+        self.exited = True
+        self._end()
 
     def _handle(self, kind, body):
-        first, second = (part.decode("latin-1") for part in [*body.split(b"\0"), b""][:2])
+        first, second = strings(body)
         if kind == "H":
             self._send(b"", flush=True)
         elif kind == "C":
             (self.statements if first[0] == "S" else self.portals).pop(first[1:], None)
             self._send(message("3"))
         elif kind == "Q":
+            self.texts.append(first)
+            self._request = number_of(first) or self._request
             self.statements.pop("", None)
             self.portals.pop("", None)
-            self._start(first)
             commands = [sql for sql in map(bare, first.split(";")) if sql]
+            self._has_executed |= len(commands) > 1
             for at, sql in enumerate(commands, 1):
-                self._start(first)
+                self._start()
                 tag = yield from self._execute(sql, first, simple=True)
-                self._timer_at = inf
+                self._timer_at, self._has_executed = inf, True
                 if at == len(commands) and self.status == "I":
                     yield from self._commit()
                 self._send(tag)
+            self._has_executed = False
         elif kind == "P":
+            self.texts.append(second)
             if not first:
                 self.statements.pop("", None)
-            self._start(second)
+            self._start()
             self._allow(bare(second))
             if first in self.statements:
                 raise Failure("42P05")
             self.statements[first] = second
             self._send(message("1"))
         elif kind == "B":
-            self._start(self.statements.get(second, ""))
+            self._start()
             text = self._named(self.statements, second, "26000")
             if first and first in self.portals:
                 raise Failure("42P03")
-            parameters = Message("D", body[len(first) + len(second) + 4 : -2]).values
-            for number, value in enumerate(parameters, 1):
+            for number, value in enumerate(parameters(body), 1):
+                if value.isdigit() and "set_config" not in text:
+                    self._request = int(value)
                 quoted = f"'{value}'" if "set_config" in text else value
                 text = re.sub(rf"\${number}\b", quoted, text)
             self.portals[first] = text
             self._send(message("2"))
         elif kind == "D":
-            self._start("")
+            self._start()
             self._named(self.portals, first[1:], "34000")
             self._send(message("n"))
         elif kind == "E":
-            self._start(self.portals.get(first, ""))
+            self._start()
             text = self._named(self.portals, first, "34000")
             self._send((yield from self._execute(bare(text), text, simple=False)))
             self._timer_at = inf
         else:
             assert kind == "S", kind
-            self._start("")
+            self._start()
             self._timer_at = inf
             if self.status == "I":
                 yield from self._commit()
@@ -208,17 +252,20 @@ class Postgres:
         self._allow(bare(names[name]))
         return names[name]
 
-    def _start(self, text):
-        self._unit.append(text)
-        if self._timer_pending:
-            if len(self._unit) == 1 and not self._wrapped:
-                self.hit_by_late_timer.append(text)
+    def _start(self):
+        if self.timer_pending:
             raise Failure(*TIMEOUT)
         limit = self.setting(TIMER)
         if not limit:
             self._timer_at = inf
         elif self._timer_at == inf:
             self._timer_at = self.now + limit / 1000
+            self._timer_is_own = limit == self.session[TIMER]
+
+    def _fire_timer(self):
+        self._timer_at = inf
+        if self._timer_is_own:
+            self.own_limit_fired.append(self.now)
 
     def _allow(self, sql):
         if sql.startswith("pgdeadline"):
@@ -227,60 +274,94 @@ class Postgres:
             raise Failure("25P02")
 
     def _abort(self):
-        self._timer_at, self._timer_pending, self.running = inf, False, None
+        self._timer_at, self.timer_pending = inf, False
         if self.status == "I":
             self._end()
         else:
-            self.status, self.ever_failed = "E", True
+            self.status = "E"
             _, session, local = (
                 self._savepoints[-1] if self._savepoints else (0, self._at_start, {})
             )
             self.session, self.local = dict(session), dict(local)
 
     def _end(self):
-        self.status, self.deadline, self.ever_failed = "I", inf, False
+        self.status, self._has_executed = "I", False
         self.session, self.local = dict(self._at_start), {}
-        self._writes, self._savepoints, self.portals, self._wrapped = [], [], {}, False
+        self.writes, self._savepoints, self.portals = [], [], {}
+        if self.transactions and self.transactions[-1][1] == inf:
+            self.transactions[-1][1] = self.now
 
-    def _commit(self, explicit=""):
-        """The timer is off, and only an explicit COMMIT, given by its text, has deferred work."""
-        if self._writes and (self.standby_absent or (explicit and self.commit_time)):
-            self.running = Work(explicit, 0, self.now, 0, 0, self.deadline, self._unit)
-            self.history.append(self.running)
+    def _begin(self):
+        if not self.transactions or self.transactions[-1][1] < inf:
+            self.transactions.append([self.now, inf])
+
+    def _commit(self, sql=""):
+        """The timer is off for its deferred work."""
+        if self.writes and (self.standby_absent or self.commit_time):
             self._timer_at = inf
             try:
-                yield from self._sleep(inf if self.standby_absent else self.commit_time)
+                with self._running(sql, 0):
+                    yield from self._sleep(inf if self.standby_absent else self.commit_time)
             except Failure:
                 if not self.standby_absent:
                     self._end()
                     raise
                 self._send(report("N", "WARNING", "01000", "", "SyncRepWaitForLSN"), flush=True)
-            self.running = None
-        self.committed += self._writes
+        self.committed += self.writes
         self._at_start = dict(self.session)
         self._end()
 
+    @contextmanager
+    def _running(self, sql, id):
+        limits = self.session | self.local
+        work = self.running = Work(sql, id, self._request, self.now, limits, dict(self.session))
+        self.history.append(work)
+        try:
+            yield work
+        finally:
+            work.ended, self.running = self.now, None
+
     def _sleep(self, seconds, stubborn=False):
+        """Returns whether the timer fired just as it ended."""
         end = self.now + seconds
-        photo_finish = abs(end - self._timer_at) < 1e-4 and TIMER in self.local
+        photo_finish = abs(end - self._timer_at) < 1e-4 and not self._timer_is_own
         if photo_finish:
             self._timer_at = inf
         while self.now < end:
-            yield min(end, self._timer_at)
-            cancel, self._cancel = self._cancel, False
-            self.running.cancelled |= cancel
-            if cancel or self._timer_at <= self.now:
-                self._timer_at = inf
-                if not stubborn:
-                    raise Failure(*(CANCELED if cancel else TIMEOUT))
+            yield from self._pause(end, stubborn)
         return photo_finish
+
+    def _pause(self, until, stubborn=False):
+        yield min(until, self._timer_at)
+        cancel, self._cancel = self._cancel, False
+        self.running.cancelled |= cancel
+        timed_out = self._timer_at <= self.now
+        if timed_out:
+            self._fire_timer()
+        if (cancel or timed_out) and not stubborn:
+            raise Failure(*(CANCELED if cancel else TIMEOUT))
+
+    def _lock(self, context):
+        gives_up = self.now + (self.setting(LOCK) or inf) / 1000
+        while self.now < self.locked_until:
+            if gives_up <= self.now:
+                if self.setting(LOCK) == self.session[LOCK]:
+                    self.own_limit_fired.append(self.now)
+                raise Failure(*NO_LOCK, context)
+            try:
+                yield from self._pause(min(self.locked_until, gives_up))
+            finally:
+                self.running.lock_wait = self.now - self.running.started
 
     def _execute(self, sql, text, simple):
         self._allow(sql)
+        self._begin()
         word = sql.split()[0]
-        self._note_deadline(text)
+        had_executed, self._has_executed = self._has_executed, True
         if call := CALL.search(sql):
-            return (yield from self._work(word, text, call[1], int(call[2]), int(call[3])))
+            if call[1] == "solitary" and (had_executed or self.status != "I"):
+                raise Failure("25001", "", "PreventInTransactionBlock")
+            return (yield from self._work(word, sql, call[1], int(call[2]), int(call[3])))
         if word == "COPY":
             yield from self._copy()
         elif word in ("SELECT", "SHOW"):
@@ -291,7 +372,6 @@ class Postgres:
             self.local.pop(name, None)
             (self.local if local else self.session)[name] = int(value)
         elif word == "BEGIN":
-            self._wrapped |= self.status == "I" and "timeout" in bare(text).partition("BEGIN;")[2]
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
             self._savepoint(word)
@@ -303,32 +383,27 @@ class Postgres:
                 self._send(report("N", "WARNING", "25P01"), flush=True)
             if word == "COMMIT" and self.status != "E":
                 # The proxy's COMMIT around a Query stands for an implicit one.
-                yield from self._commit(explicit="" if self._wrapped else text)
+                yield from self._commit(sql if number_of(text) or not simple else "")
             else:
                 word = "ROLLBACK"
                 self._end()
-            self.status = "T" if "CHAIN" in sql else "I"
-        if self.status == "T":
-            self._note_deadline(text)  # AND CHAIN hands its tags on
-        if self.status == "T" and (found := re.search(r"timeout='(\d+)ms'\*/ BEGIN", text)):
-            self.deadline = min(self.deadline, self.now + int(found[1]) / 1000)
+            if "CHAIN" in sql:
+                self.status = "T"
+                self._begin()
         return command_complete(word)
 
-    def _note_deadline(self, text):
-        if found := re.search(r"deadline='([\d.]+)'", text):
-            self.deadline = min(self.deadline, float(found[1]) - EPOCH)
-
-    def _work(self, word, text, function, id, ms):
-        limits = self.setting(TIMER), self.session[TIMER]
-        deadline = -inf if self.ever_failed else self.deadline  # a refused tag never gets here
-        self.running = Work(text, id, self.now, *limits, deadline, self._unit)
-        self.history.append(self.running)
-        self._timer_pending = yield from self._sleep(ms / 1000, function == "stubborn")
-        self.running = None
+    def _work(self, word, sql, function, id, ms):
+        with self._running(sql, id) as work:
+            work.had_effect = function != "locked"
+            if function in ("locked", "drawn"):
+                # CREATE TABLE AS waits for its new table's name, outside any row or function.
+                yield from self._lock("a row" if function == "drawn" and word != "CREATE" else "")
+            work.had_effect = True
+            self.timer_pending = yield from self._sleep(ms / 1000, function == "stubborn")
         if function == "fail":
             raise Failure("22012")
-        if word == "INSERT":
-            self._writes.append(id)
+        if word in ("INSERT", "ALTER", "CREATE"):
+            self.writes.append(id)
         return command_complete(f"{word} 0 {id}")
 
     def _copy(self):
@@ -337,20 +412,21 @@ class Postgres:
             if kind not in "dHS":
                 raise Failure("57014" if kind == "f" else "08P01")
             if kind == "d" and self._timer_at <= self.now:
+                self._fire_timer()
                 raise Failure(*TIMEOUT)
 
     def _savepoint(self, word):
         if self.status == "I":
             raise Failure("25P01")
         if word == "SAVEPOINT":
-            self._savepoints.append((len(self._writes), dict(self.session), dict(self.local)))
+            self._savepoints.append((len(self.writes), dict(self.session), dict(self.local)))
         elif not self._savepoints:
             raise Failure("3B001")
         elif word == "RELEASE":
             self._savepoints.pop()
         else:
             count, session, local = self._savepoints[-1]
-            del self._writes[count:]
+            del self.writes[count:]
             self.status, self.session, self.local = "T", dict(session), dict(local)
 
     def _select(self, sql):

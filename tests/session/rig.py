@@ -4,8 +4,10 @@ It ticks only when `wake_at` says so. Its attributes set the weather, and may ch
 """
 
 import heapq
+from dataclasses import dataclass
 from itertools import count
 from math import inf
+from random import Random
 
 from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.policy.policies import Policies
@@ -15,45 +17,81 @@ from pgdeadline.session.context import Context
 from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
 from tests.session.model import EPOCH, Postgres, take_messages
+from tests.session.pooler import Pooler
 from tests.support import wire
 
 
+@dataclass
+class Cancel:
+    left: float
+    landed: float = inf
+    answered: float = inf
+    fate: str = ""  # hit, caught, idle, queued or lost
+
+
 class Rig:
-    def __init__(self, rule=None, pooled=False, routes=None, limits=None, **server):
+    def __init__(
+        self, rule=None, pooled=False, routes=None, limits=None, lock_retry=None,
+        ignores_flush=False, **server,
+    ):  # fmt: skip
         self.latency = 0.0002  # each way, between the proxy and the server
         self.chunk = None  # both streams reach the session in pieces of this size
         self.cancel_connect = 0.001
         self.cancel_travel = 0.001
         self.cancels_to_lose = 0
         self.cancels_answered = True
+        self.queue_delay = 0.0  # before the pooler gives a transaction its backend
 
         self.now = 0.0
         self.server = Postgres(**server)
+        self.pooler = None
+        if pooled:
+            self.pooler = Pooler(self.server, lambda: self.queue_delay, ignores_flush)
+        self.upstream = self.pooler or self.server
         login = Login(Startup.read(wire.startup(user="app")), False, True)
         login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
-        limits = limits or TenantLimits()
-        tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits)
-        policies = Policies([tenant])
-        self.context = Context(epoch=EPOCH, policies=policies)
-        self.rule = policies.rule(tenant, "")
+        self.context = Context(epoch=EPOCH, random=Random(0).random)
+        self.rules = []  # each with when it was loaded
+        self._load(rule, routes, limits, lock_retry)
         self.session = Session(self.context, login)
         self.session.on_slot_decided(lambda: self.report(self.session.tick))
         self.gates, self.rivals = self.context.gates, []
+        # What has happened.
+        self.sent = []  # the client's messages, each with when its last byte came
         self.replies = wire.Replies()  # all that the client has got
+        self.reply_times = []
         self.partial = bytearray()
-        self.cancels = []  # when each was sent
-        self.ended_at = inf
+        self.heard = []  # when bytes came from the server
+        self.cancels = []
+        self.rollbacks = []  # of idle transactions: when, and after how many replies
+        self.left_at = self.ended_at = inf
         self.watchers = []  # called before the clock moves, with the time that it moves to
         self._events, self._order = [], count()
         self._arrival = {"server": 0.0, "proxy": 0.0}
         self._cancelling = self._server_closed = False
-        self._seen = 0
+        self._seen, self._sending = 0, bytearray()
+
+    def reload(self, rule=None, routes=None, limits=None, lock_retry=None):
+        self._load(rule, routes, limits, lock_retry)
+        self.report(self.session.tick)
+
+    def _load(self, rule, routes, limits, lock_retry):
+        limits = limits or TenantLimits()
+        tenant = Tenant(
+            budget=rule or {}, routes=routes or {}, limits=limits, lock_retry=lock_retry
+        )
+        self.context.policies = Policies([tenant])
+        self.rule = self.context.policies.rule(tenant, "")
+        self.rules.append((self.now, self.rule))
 
     def send(self, data):
+        self._sending += data
+        self.sent += [(self.now, each) for each in take_messages(self._sending)]
         for piece in self._pieces(data):
             self.report(self.session.client_data, piece)
 
     def close(self):
+        self.left_at = self.now
         self.report(self.session.client_closed)
 
     def rival(self, holds, patience=inf):
@@ -99,6 +137,9 @@ class Rig:
             self._carry("server", lambda: self._step(data))
         self.partial += b"".join(session.take_for_client() or [])
         self.replies += take_messages(self.partial)
+        self.reply_times += [self.now] * (len(self.replies) - len(self.reply_times))
+        if self.context.tally.transactions_rolled_back > len(self.rollbacks):
+            self.rollbacks.append((self.now, len(self.replies)))
         if not session.needs_attention():
             return
         session.take_log()
@@ -115,7 +156,7 @@ class Rig:
         for _ in range(200_000):
             tick = self.session.wake_at() if self.session.end() is None else inf
             event = self._events[0][0] if self._events else inf
-            at = max(self.now, min(tick, event, self.server.wake_at))
+            at = max(self.now, min(tick, event, self.upstream.wake_at))
             if until():
                 break
             for watcher in self.watchers:
@@ -123,7 +164,7 @@ class Rig:
             self.now = min(at, end)
             if at > end:
                 break
-            if self.server.wake_at <= at:
+            if self.upstream.wake_at <= at:
                 self._step()
             elif event <= at:
                 heapq.heappop(self._events)[2]()
@@ -158,39 +199,41 @@ class Rig:
         heapq.heappush(self._events, (at, next(self._order), action))
 
     def _step(self, data=b""):
-        server = self.server
+        server = self.upstream
         server.step(self.now, data)
         for piece in self._pieces(bytes(server.output)):
             self._carry("proxy", lambda piece=piece: self.report(self.session.server_data, piece))
+        self.heard += [self._arrival["proxy"]] * bool(server.output)
         server.output.clear()
         if server.exited and not self._server_closed:
             self._server_closed = True
             self._carry("proxy", lambda: self.report(self.session.server_closed))
 
     def _hang_up(self):
-        self.server.closed, self.server.reset = True, self.session.end() is not End.CLOSE
+        self.upstream.hang_up(reset=self.session.end() is not End.CLOSE)
         self._step()
         if self.session.end() is End.RESET_AND_CANCEL:
-            for delay in (0, 0.05, 0.25):
+            for delay in (0, 0.05, 0.3):
                 self._after(self.cancel_travel + delay, self._interrupt)
 
     def _interrupt(self):
-        self.server.cancel(self.now)
+        fate = self.upstream.cancel(self.now)
         self._step()
+        return fate
 
     def _cancel_leaves(self):
         if self.session.cancel_leaves(self.now):
-            self.cancels.append(self.now)
+            self.cancels.append(Cancel(self.now))
             self._after(self.cancel_travel, self._cancel_arrives)
         else:
             self._cancel_ends()
 
     def _cancel_arrives(self):
-        if self.cancels_to_lose:
-            self.cancels_to_lose -= 1
-        else:
-            self._interrupt()
+        cancel = self.cancels[-1]
+        cancel.landed, cancel.fate = self.now, "lost" if self.cancels_to_lose else self._interrupt()
+        self.cancels_to_lose = max(0, self.cancels_to_lose - 1)
         if self.cancels_answered:
+            cancel.answered = self.now + self.latency
             self._after(self.latency, self._cancel_ends)
 
     def _cancel_ends(self):

@@ -1,55 +1,80 @@
-"""Any order of messages, replies, timers, cancels and closes keeps the promises.
+"""Any order of messages, replies, timers, locks, reloads, cancels and closes keeps the promises.
 
+This file makes up conversations, and promises.py judges each when it is over.
 For a longer search, with fresh seeds: MACHINE_EXAMPLES=5000 pytest tests/session/test_machine.py
 """
 
 import os
-import re
 from itertools import count
 from math import inf
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from pgdeadline.policy.rule import Mode
-from pgdeadline.policy.tenant import TenantLimits
+from pgdeadline.policy.tenant import LockRetry, TenantLimits
 from pgdeadline.session.waiting import Reason
+from tests.session import promises
 from tests.session.ledger import Ledger
-from tests.session.model import CALL, EPOCH, Postgres, take_messages
+from tests.session.model import EPOCH, strings
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC
 
 one_of = st.sampled_from
-SLACK = 0.2  # cancel_grace, and a few round trips at the worst latency
-RULES = [
-    *[{}, {"set_local": False}, {"idle_in_transaction": 0.3}] * 2,
-    *[{"default": 0.1}, {"max": 0.1}, {"transaction": 0.4}, {"mode": Mode.OBSERVE, "max": 0.1}],
+BUDGETS = [
+    *[{}, {"set_local": False}, {"idle_in_transaction": 0.3}, {"lock": 0.04}] * 2,
+    *[{"default": 0.1}, {"max": 0.1}, {"transaction": 0.4}, {"max": 1.0, "lock_share": 0.25}],
+    *[{"mode": Mode.OBSERVE, "max": 0.1, "lock": 0.04}, {"mode": Mode.OFF}],
 ]
 LIMITS = [
-    *[None] * 3,
+    *[None] * 4,
     TenantLimits(concurrency=1),
     TenantLimits(concurrency=1, queue=1, queue_timeout=0.2),
     TenantLimits(concurrency=2, queue=0),
 ]
-TAGS = one_of(["", "", "", 50, 50, 100, 60_000, 0, 0.15, 0.4, -1.0])  # timeouts and deadlines
-WORK = st.builds(
-    str.format,
-    one_of(
-        ["INSERT INTO t SELECT work($1, {})"] * 5
-        + ["SELECT work($1, {})", "CALL work($1, {})", "SELECT fail($1, {})"]
-        + ["INSERT INTO t SELECT stubborn($1, {})"]
-    ),
-    one_of([0, 0, 20, 50, 100, 230, 3000]),
+POLICIES = st.builds(
+    dict,
+    rule=one_of(BUDGETS),
+    limits=one_of(LIMITS),
+    lock_retry=one_of([None, LockRetry(attempts=3, backoff=0.05)]),
 )
+# An int is a timeout, a float a deadline from now, and a str is written as it is.
+LOCK_TAGS = ["lock_timeout='20ms'", "lock_timeout='80ms',timeout='300ms'"]
+TAGS = one_of(["", "", "", "", 50, 50, 100, 60_000, 0, 0.15, 0.4, -1.0, *LOCK_TAGS])
+LOCKERS = [
+    *["ALTER TABLE t ADD locked($1, {})"] * 3,
+    "INSERT INTO t SELECT locked($1, {})",
+    "ALTER TABLE t ADD drawn($1, {})",
+    "CREATE TABLE u AS SELECT drawn($1, {})",
+    "ALTER EXTENSION solitary($1, {})",
+]
+OTHERS = [
+    *["INSERT INTO t SELECT work($1, {})"] * 8,
+    *["SELECT work($1, {})", "CALL work($1, {})", "SELECT fail($1, {})"],
+    "INSERT INTO t SELECT stubborn($1, {})",
+]
+DURATIONS = [0, 0, 20, 50, 100, 230, 3000]
+WORK = one_of([sql.format(ms) for sql in OTHERS + LOCKERS[2:] for ms in DURATIONS])
+LOCKING = one_of([sql.format(ms) for sql in LOCKERS for ms in (0, 50)])
 CONTROL = one_of(
     ["BEGIN", "BEGIN", "COMMIT", "COMMIT", "ROLLBACK", "SAVEPOINT s", "ROLLBACK TO s", "RELEASE s",
-     "COMMIT AND CHAIN", "ROLLBACK AND CHAIN", "SET statement_timeout=70"]
+     "COMMIT AND CHAIN", "ROLLBACK AND CHAIN", "SET statement_timeout=70", "SET lock_timeout=30"]
 )  # fmt: skip
 ENDINGS = one_of([SYNC, SYNC, SYNC, FLUSH, b""])
 PAUSES = one_of([0, 0, 0.0003, 0.01, 0.051, 0.11, 0.5, 4])
-WEATHER = st.builds(
+CALM = {
+    "latency": 0.0002,
+    "chunk": None,
+    "cancel_connect": 0.001,
+    "cancel_travel": 0.001,
+    "cancels_to_lose": 0,
+    "cancels_answered": True,
+    "queue_delay": 0.0,
+}
+WEATHER = st.just(CALM) | st.builds(
     dict,
     latency=one_of([0.0002, 0.004, 0.015]),
     chunk=st.none() | st.integers(1, 40),
@@ -57,116 +82,127 @@ WEATHER = st.builds(
     cancel_travel=one_of([0.001, 0.3]),
     cancels_to_lose=st.integers(0, 2),
     cancels_answered=one_of([True, True, True, False]),
+    queue_delay=one_of([0.0, 0.03, 0.03, 0.2, 1.5]),
 )
-connected = precondition(lambda self: not self.left)
-
-
-def timeout_of(sql):
-    found = re.search(r"timeout='(\d+)ms'", sql)
-    return int(found[1]) / 1000 if found else inf
-
-
-def is_clean_up(work):
-    """A COMMIT in a Query that also does other work is timed with the rest."""
-    return not re.search(r"INSERT|SELECT|CALL|BEGIN|SAVEPOINT", work.sql)
+UPSTREAMS = [
+    {},
+    {},
+    {},
+    {"pooled": True},
+    {"pooled": True},
+    {"pooled": True, "ignores_flush": True},
+]
+connected = precondition(lambda self: self.rig.left_at == inf)
 
 
 class Conversation(RuleBasedStateMachine):
     rig = None
 
     @initialize(
-        policy=one_of(RULES),
-        limits=one_of(LIMITS),
-        pooled=st.booleans(),
+        policy=POLICIES,
+        upstream=one_of(UPSTREAMS),
         weather=WEATHER,
         own=one_of([0, 0, 70, 5000]),
-        may_call=one_of([True, True, False]),
-        commit_time=one_of([0, 0.3]),
+        own_lock=one_of([0, 0, 30, 5000]),
+        may_call=one_of([True, True, True, False]),
+        commit_time=one_of([0, 0, 0.02, 0.3]),
     )
-    def connect(self, policy, limits, pooled, weather, **server):
-        self.rig, self.options = Rig(policy, pooled, limits=limits, **server), server
-        self.limits = limits
-        self.rig.wait(1)  # a real clock never reads 0
-        self.observing = "mode" in policy
-        self.all_timed = bool(policy.keys() & {"default", "max", "transaction"})
+    def connect(self, policy, upstream, weather, **server):
+        self.rig = Rig(**policy, **upstream, **server)
+        self.weathers, self.client_cancels, self.slots_held = [], [], {}
         self.change_weather(weather)
-        self.rig.watchers.append(self.on_time)
+        self.rig.wait(1)  # a real clock never reads 0
         self.rig.watchers.append(self.slots_add_up)
-        self.sent = self.unsent = b""
-        self.ids, self.expired = count(1), set()
-        self.left, self.left_at, self.last_busy = False, inf, 0.0
+        self.unsent, self.numbers = b"", count(1)
+        self.names, self.texts = {}, {}
 
-    def tagged(self, tag, sql):
-        if sql == "ROLLBACK AND CHAIN":
-            return sql  # the proxy may answer it, and then the model never sees the tag
+    def text(self, tag, sql):
         if isinstance(tag, float):
-            # The slash keeps the proxy from blanking it on a BEGIN, where the model reads it.
-            return f"/*deadline='{EPOCH + self.rig.now + tag:.4f}',route='a/b'*/ {sql}"
-        return sql if tag == "" else f"/*timeout='{tag}ms'*/ {sql}"
+            tag = f"deadline='{EPOCH + self.rig.now + tag:.4f}'"
+        elif isinstance(tag, int):
+            tag = f"timeout='{tag}ms'"
+        return (f"/*{tag}*/ {sql}" if tag else sql) + " " * next(self.numbers)
 
-    def number(self, tag=""):
-        id = next(self.ids)
-        if tag != "" and tag <= 0 and not self.observing:
-            self.expired.add(id)
-        return str(id)
+    def number(self):
+        return str(next(self.numbers))
 
     def send(self, data, pause=0, keep=0):
         """The last `keep` bytes wait for the next flight."""
-        self.sent += data
         data = self.unsent + data
         cut = max(0, len(data) - keep)
         self.unsent = data[cut:]
         self.rig.send(data[:cut])
         self.rig.wait(pause)
 
-    def settle(self):
+    def catch_up(self):
+        """Ends the batch, and waits for every answer."""
+        rig = self.rig
         self.send(SYNC)
-        for _ in range(200):
-            if self.rig.session.end() or not Ledger(self.sent, self.rig.replies).owed:
+        for _ in range(1000):
+            if rig.session.end() or not Ledger(rig).owed:
                 return
-            self.rig.wait(2)
-        raise AssertionError(f"the session hangs after {self.rig.replies}")
+            rig.wait(2, lambda: not (rig.session.is_active() or rig.session.is_holding()))
+        raise AssertionError(f"the session hangs after {rig.replies}")
+
+    def run(self, tag, sql, simple, pause):
+        if simple:
+            self.query(tag, [sql], pause)
+        else:
+            self.extended(tag, sql, SYNC, pause, 0)
 
     @connected
     @rule(tag=TAGS, commands=st.lists(WORK | CONTROL, min_size=1, max_size=3), pause=PAUSES)
     def query(self, tag, commands, pause):
-        sql = "; ".join(each.replace("$1", self.number(tag)) for each in commands)
-        self.send(wire.query(self.tagged(tag, sql)), pause)
+        sql = "; ".join(each.replace("$1", self.number()) for each in commands)
+        self.send(wire.query(self.text(tag, sql)), pause)
 
     @connected
     @rule(tag=TAGS, sql=WORK | CONTROL, end=ENDINGS, pause=PAUSES, keep=one_of([0, 0, 0, 3, 8, 30]))
     def extended(self, tag, sql, end, pause, keep):
-        self.send(wire.extended(self.tagged(tag, sql), self.number(tag)) + end, pause, keep)
+        self.send(wire.extended(self.text(tag, sql), self.number()) + end, pause, keep)
 
     @connected
     @rule(tag=TAGS, sql=WORK, pause=PAUSES)
     def begin_and_write(self, tag, sql, pause):
-        self.send(wire.query(self.tagged(tag, "BEGIN")), 0.01)
-        self.send(wire.query(sql.replace("$1", self.number())), pause)
+        self.query(tag, ["BEGIN"], 0.01)
+        self.query("", [sql], pause)
 
     @connected
-    @rule(tag=TAGS, sql=WORK, name=one_of(["a", "b"]), end=ENDINGS, pause=PAUSES)
-    def prepare(self, tag, sql, name, end, pause):
-        self.send(wire.parse(self.tagged(tag, sql), name) + end, pause)
+    @rule(tag=TAGS, sql=WORK, name=one_of("ab"), run=st.booleans(), end=ENDINGS, pause=PAUSES)
+    def prepare(self, tag, sql, name, run, end, pause):
+        if self.rig.pooler:  # which hangs up on a name that is used twice
+            self.names[name] = name = name + self.number()
+        else:
+            self.names[name] = name
+        if (tag, sql) not in self.texts or isinstance(tag, float):
+            self.texts[tag, sql] = self.text(tag, sql)
+        runs = wire.bind(self.number(), statement=name) + wire.execute() if run else b""
+        self.send(wire.parse(self.texts[tag, sql], name) + runs + end, pause)
 
-    @connected
-    @rule(names=st.lists(one_of(["a", "b"]), min_size=1, max_size=3), end=ENDINGS, pause=PAUSES)
+    @precondition(lambda self: self.rig.left_at == inf and self.names)
+    @rule(names=st.lists(one_of("ab"), min_size=1, max_size=3), end=ENDINGS, pause=PAUSES)
     def run_prepared(self, names, end, pause):
+        names = [self.names.get(name, name) for name in names]
+        if self.rig.pooler:  # which would run even a statement whose Parse failed
+            parsed = [each for each in Ledger(self.rig).entries if each.replies.kinds == "1"]
+            known = {strings(each.message.body)[0] for each in parsed}
+            names = [name for name in names if name in known]
         runs = [wire.bind(self.number(), statement=name) + wire.execute() for name in names]
         self.send(b"".join(runs) + end, pause)
 
     @connected
     @rule(tag=TAGS, sql=WORK | CONTROL, between=ENDINGS, end=ENDINGS, pause=PAUSES)
     def parse_then_run(self, tag, sql, between, end, pause):
-        self.send(wire.parse(self.tagged(tag, sql)) + between, pause)
+        if self.rig.pooler and between == SYNC:  # the unnamed statement would stay behind
+            between = FLUSH
+        self.send(wire.parse(self.text(tag, sql)) + between, pause)
         # If the Parse was skipped, this binds an older statement, which has other tags.
         self.send(wire.bind(self.number()) + wire.execute() + end, pause)
 
     @connected
     @rule(tag=TAGS, sql=WORK | CONTROL, pause=PAUSES)
     def bind_then_run(self, tag, sql, pause):
-        bound = wire.parse(self.tagged(tag, sql)) + wire.bind(self.number(tag))
-        self.send(bound + FLUSH, pause)
+        self.send(wire.parse(self.text(tag, sql)) + wire.bind(self.number()) + FLUSH, pause)
         self.send(wire.execute() + SYNC)
 
     @connected
@@ -178,30 +214,58 @@ class Conversation(RuleBasedStateMachine):
     )
     def near_miss_and_neighbour(self, first, takes, simple, then):
         """Chance alone seldom puts an untimed statement behind one that ends near its limit."""
-        self.settle()
+        self.catch_up()
         self.query("", first.split("; "), 0.1)
-        timed = f"INSERT INTO t SELECT work($1, {takes})"
-        for tag, sql, as_query in zip((50, ""), (timed, then), simple, strict=True):
-            if as_query:
-                self.query(tag, [sql], 0)
-            else:
-                self.extended(tag, sql, SYNC, 0, 0)
+        self.run(50, f"INSERT INTO t SELECT work($1, {takes})", simple[0], 0)
+        self.run("", then, simple[1], 0)
 
     @connected
-    @rule(data=one_of([SYNC, FLUSH, wire.close_statement("a"), wire.close_portal()]), pause=PAUSES)
-    def lone_message(self, data, pause):
-        self.send(data, pause)
+    @rule(
+        first=one_of([["ROLLBACK"], ["ROLLBACK", "BEGIN"]]),
+        tag=one_of(["", 100, *LOCK_TAGS, *LOCK_TAGS]),
+        sql=LOCKING,
+        held=one_of([0.03, 0.1, 0.25, 2]),
+        shape=one_of(["query", "extended", "prepared", "parsed"]),
+        end=ENDINGS,
+        pause=PAUSES,
+    )
+    def meet_a_lock(self, first, tag, sql, held, shape, end, pause):
+        """As the first statement of its transaction, where it may be tried again."""
+        self.catch_up()
+        for each in first:
+            self.query("", [each], 0.04)
+        self.hold_lock(held)
+        if shape == "query":
+            self.query(tag, [sql], pause)
+        elif shape == "extended":
+            self.extended(tag, sql, end, pause, 0)
+        elif shape == "prepared":
+            self.prepare(tag, sql, "a", True, end, pause)
+        else:
+            self.parse_then_run(tag, sql, FLUSH, end, pause)
+
+    @rule(seconds=one_of([0.03, 0.25, 2]))
+    def hold_lock(self, seconds):
+        server = self.rig.server
+        server.locked_until = max(server.locked_until, self.rig.now + seconds)
+
+    @connected
+    @rule(what=one_of(["sync", "flush", "statement", "portal"]), pause=PAUSES)
+    def lone_message(self, what, pause):
+        if what == "statement":
+            self.send(wire.close_statement(self.names.pop("a", "a")), pause)
+        else:
+            self.send({"sync": SYNC, "flush": FLUSH, "portal": wire.close_portal()}[what], pause)
 
     @connected
     @rule(tag=TAGS, simple=st.booleans(), stall=PAUSES)
     def copy(self, tag, simple, stall):
-        self.settle()
-        sql = self.tagged(tag, "COPY t FROM STDIN")
-        self.send(wire.query(sql) if simple else wire.extended(sql, "0") + SYNC, stall)
+        self.catch_up()
+        self.run(tag, "COPY t FROM STDIN", simple, stall)
         self.send(wire.copy_data("1\n") + wire.COPY_DONE + (b"" if simple else SYNC))
         self.send(wire.close_statement() + SYNC)  # a later Bind must not start a COPY unawares
 
-    @precondition(lambda self: self.limits)
+    @precondition(lambda self: self.rig.rule.slots)
     @rule(
         holds=st.lists(one_of([0.02, 0.1, 1]), min_size=1, max_size=3), patience=one_of([0.1, inf])
     )
@@ -209,148 +273,89 @@ class Conversation(RuleBasedStateMachine):
         for each in holds:
             self.rig.rival(each, patience)
 
-    @precondition(lambda self: self.limits and not self.left)
+    @precondition(lambda self: self.rig.rule.slots and self.rig.left_at == inf)
     @rule(tag=TAGS, sql=WORK, simple=st.booleans(), how=one_of(["stay", "cancel", "leave"]))
     def queue_up(self, tag, sql, simple, how):
-        self.compete([0.1] * self.limits.concurrency, inf)
-        if simple:
-            self.query(tag, [sql], 0.01)
-        else:
-            self.extended(tag, sql, SYNC, 0.01, 0)
-        session = self.rig.session
+        rig, session = self.rig, self.rig.session
+        self.compete([0.1] * rig.rule.slots[0].concurrency, inf)
+        self.run(tag, sql, simple, 0.01)
         if how == "stay" or session.end() or session.hold_reason() is not Reason.SLOT:
             return
-        ran, waiting = len(self.rig.server.history), self.rig.gates.tenants["default"].waiting
+        ran, waiting = len(rig.server.history), rig.gates.tenants["default"].waiting
         if how == "leave":
             self.leave(simple, False)
-            self.rig.wait(2)
+            rig.wait(2)
         else:
             before = waiting()
-            self.rig.report(session.client_cancelled)
+            self.client_cancels.append(rig.now)
+            rig.report(session.client_cancelled)
             assert waiting() < before or session.hold_reason() is Reason.SLOT
-        assert len(self.rig.server.history) == ran, "it left the queue, yet ran"
+        assert len(rig.server.history) == ran, "it left the queue, yet ran"
+
+    @rule(policy=POLICIES, pause=PAUSES)
+    def reload(self, policy, pause):
+        self.rig.wait(1e-5)  # so that the order of events shows in their times
+        self.rig.reload(**policy)
+        self.rig.wait(pause + 1e-5)
+
+    @precondition(lambda self: self.rig.server.may_call and len(self.rig.sent) > 15)
+    @rule()
+    def revoke_set_config(self):
+        self.rig.server.may_call = False
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):
         vars(self.rig).update(weather)
+        self.weathers.append((self.rig.now, weather))
 
     @rule(pause=PAUSES)
     def wait(self, pause):
         self.rig.wait(pause)
 
-    @precondition(lambda self: not self.left and len(self.sent) > 300)
+    @precondition(lambda self: self.rig.left_at == inf and len(self.rig.sent) > 20)
     @rule(terminate=st.booleans(), busy=st.booleans())
     def leave(self, terminate, busy):
         if busy:
-            self.settle()
+            self.catch_up()
             self.query("", ["INSERT INTO t SELECT work($1, 3000)"], 0.01)
         if terminate:
             self.send(wire.TERMINATE)
-        self.left, self.left_at = True, self.rig.now
         self.rig.close()
 
-    def slots_add_up(self, now):
+    def slots_add_up(self, until):
         rig, session, work = self.rig, self.rig.session, self.rig.server.running
-        if not self.limits:
+        if until == rig.now or not rig.gates.tenants:
             return
         held = rig.slots_held()
         assert held in (0, 1)
         for gate in rig.gates.tenants.values():
-            assert gate.in_use <= self.limits.concurrency
-            assert not gate.waiting() or gate.in_use == self.limits.concurrency
-        if self.observing or session.end() is not None:
+            assert gate.in_use <= max(r.slots[0].concurrency for _, r in rig.rules if r.slots)
+            assert not gate.waiting() or gate.in_use >= gate.concurrency
+        if session.end() is not None:
             assert not held
         elif work is not None and work.id:
-            assert held, f"runs without a slot: {work}"
-        elif self.sent.endswith(SYNC) and not (
-            self.unsent
-            or session.is_active()
-            or session.is_in_transaction()
-            or session.is_holding()
-        ):
-            assert not held, "an idle session keeps its slot"
-
-    def on_time(self, now):
-        rig, server, work = self.rig, self.rig.server, self.rig.server.running
-        if self.observing:
-            assert not rig.cancels
-            return
-        if rig.session.end() is not None:
-            if work is not None and work.id and "stubborn" not in work.sql:
-                assert now <= rig.ended_at + 1, f"an orphan runs on: {work}"
-            return
-        context = rig.context
-        bound = 4 * context.give_up_after + SLACK
-        assert now <= self.left_at + context.goodbye_grace + bound, "an orphan runs on"
-        if work is None and server.status != "I":
-            idle_since = max(server.last_read, self.last_busy)
-            due = min(server.deadline, idle_since + self.rig.rule.idle_in_transaction)
-            copying = self.rig.replies[-1:] and self.rig.replies[-1].kind == "G"
-            assert copying or now <= max(due, idle_since) + bound, "an idle transaction stays"
-        elif work is not None:
-            self.last_busy = now
-            rule = rig.rule
-            limit = min(timeout_of(work.sql), rule.max, rule.transaction)
-            due = max(work.started, min(work.started + limit, server.deadline))
-            assert now <= due + bound or "BEGIN" in work.sql or is_clean_up(work), (
-                f"overdue: {work}"
-            )
-
-    @invariant()
-    def limits_and_cancels_are_well_aimed(self):
-        assert not any(map(CALL.search, self.rig.server.hit_by_late_timer))
-        assert "COMMIT" not in self.rig.server.hit_by_late_timer
-        for work in self.rig.server.history:
-            timed = not self.observing and (
-                self.all_timed or "/*" in work.sql or work.deadline < inf
-            )
-            assert work.id not in self.expired, f"refused, yet run: {work}"
-            assert not work.own or 0 < work.limit <= work.own, f"loosened: {work}"
-            assert timed or work.limit == work.own, f"a limit outlived its statement: {work}"
-            if work.cancelled:
-                assert not is_clean_up(work), f"a COMMIT was cancelled: {work}"
-                tight = work.deadline < inf or re.search(r"deadline=|'\d{1,3}ms", str(work.unit))
-                tight = tight or self.all_timed
-                assert self.left or self.rig.session.end() or (timed and tight), f"misaimed: {work}"
+            self.slots_held.setdefault(work.id, set()).add(bool(held))
+        elif rig.replies[-1:] == [("Z", b"I")] and rig.sent[-1][1].kind == "S":
+            assert not held or session.is_active() or session.is_holding(), "idle, with a slot"
 
     def teardown(self):
         rig = self.rig
         if rig is None:
             return
-        if not self.left:
-            self.settle()
+        if rig.left_at == inf:
+            self.catch_up()
         rig.wait(10)
-        self.limits_and_cancels_are_well_aimed()
+        rig.wait(600, lambda: rig.server.running is None)
         if rig.session.end() is not None or rig.server.status == "I":
             assert not rig.slots_held(), "a slot has leaked"
-        ledger, server = Ledger(self.sent, rig.replies), rig.server
-        ran = [work.id for work in server.history if work.id]
-        assert len(ran) == len(set(ran)), "a statement ran twice"
-        assert set(ledger.committed) <= set(server.committed), "an acknowledged write is lost"
-        assert not set(ledger.undone) & set(server.committed), "an undone write is stored"
-        if rig.session.end() is not None:
-            assert server.exited
-            assert self.left or rig.replies[-1].fields["C"] in ("08007", "25P03")
-            return
-        assert not rig.partial
-        assert ledger.committed == server.committed
-        direct = Postgres(**self.options)
-        direct.step(0.0, self.sent)
-        while direct.wake_at < inf:
-            direct.step(direct.wake_at)
-        expected = wire.Replies(take_messages(direct.output))
-        rolled_back = rig.context.tally.transactions_rolled_back
-        assert not (self.observing and rolled_back)
-        if not rolled_back and not {"57014", "53000"} & {
-            *rig.replies.sqlstates,
-            *expected.sqlstates,
-        }:
-            assert rig.replies == expected
+        promises.check(rig, self.weathers, self.client_cancels, self.slots_held)
 
 
-TestConversation = Conversation.TestCase
+TestConversation = pytest.mark.timeout(0 if "MACHINE_EXAMPLES" in os.environ else 120)(
+    Conversation.TestCase
+)
 TestConversation.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 400)),
+    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 800)),
     derandomize="MACHINE_EXAMPLES" not in os.environ,
     stateful_step_count=20,
     deadline=None,

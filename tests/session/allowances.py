@@ -1,0 +1,219 @@
+"""Works out each request's budgets from the docs, and from what the client sent and got.
+
+A client cannot see exactly when its turn came, or which side of a reload it fell on. So each
+budget is a range: nothing may be stopped before `earliest`, and all must be stopping by `latest`.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from pgdeadline.policy.rule import Mode
+from tests.session.ledger import Request
+from tests.session.model import EPOCH
+
+_CLEAN_UP = ("COMMIT", "ROLLBACK", "RELEASE", "SET")
+_DATA = ("INSERT", "SELECT", "CALL", "COPY")
+
+
+@dataclass
+class Transaction:
+    first_sent: float
+    began: float  # at the latest
+    rules: list  # one of which it began under
+    # What its tags may have set, and what they certainly have.
+    earliest: float = inf
+    latest: float = inf
+    lock_tags: tuple = ()
+    lock_tag: float = inf
+    has_executed: bool = False
+
+    def earliest_end(self, rules):
+        enforced = [rule for rule in rules if rule.mode is Mode.ENFORCE]
+        ends = [min(self.earliest, self.first_sent + rule.transaction) for rule in enforced]
+        return min(ends, default=inf)
+
+    def latest_end(self):
+        return max(
+            min(self.latest, self.began + rule.transaction) if rule.mode is Mode.ENFORCE else inf
+            for rule in self.rules
+        )
+
+
+@dataclass
+class Allowance:
+    request: Request
+    turn: float  # when all that was ahead of it was over, at the latest
+    rules: list  # one of which applies to it
+    in_transaction: bool
+    began: float = inf  # its transaction
+    earliest: float = inf
+    latest: float = inf
+    timeout: float = inf  # at the most
+    lock_least: float = inf
+    lock_most: float = inf
+    works: tuple = ()
+    earlier_in_batch: tuple = ()
+    batch: list = field(default_factory=list, repr=False)  # all of it
+    leaves_open: Transaction | None = None
+
+    @property
+    def is_enforced(self):
+        return all(rule.mode is Mode.ENFORCE for rule in self.rules)
+
+    @property
+    def is_clean_up(self):
+        request = self.request
+        return bool(request.text) and all(sql.startswith(_CLEAN_UP) for sql in request.commands)
+
+
+def rules_between(rig, start, end):
+    until = [at for at, _ in rig.rules[1:]] + [inf]
+    pairs = zip(rig.rules, until, strict=True)
+    return [rule for (loaded, rule), replaced in pairs if loaded <= end and start < replaced]
+
+
+def after_cancels(rig, time):
+    """Nothing is sent while a cancel is on its way."""
+    return max([time] + [each.answered for each in rig.cancels if each.left <= time])
+
+
+def allowances(rig, ledger):
+    result, batch = [], []
+    transaction, last = None, None
+    at_rest = first_turn = chained = 0.0
+    parse_took = {}
+    for request in ledger.requests():
+        if request.is_skipped:  # it may have been sent on before the error came
+            if transaction is not None:
+                transaction = _doubtful(transaction, _tagged(transaction, request, inf))
+                result[-1].leaves_open = transaction
+            continue
+        if last is None or (last.status == "I" and last.answered < request.sent):
+            at_rest = request.sent  # a reload is certain to have been taken up
+        if last is not None and last.status:
+            first_turn, batch = last.answered, []
+        first_turn = max(first_turn, request.sent)
+        turn = after_cancels(rig, max(request.whole, last.answered if last else 0.0, chained))
+        rules = rules_between(rig, at_rest, min(turn, request.answered))
+        head_start = parse_took.get(request.text, 0.0)  # a lone Parse counts against its Execute
+        fresh = Transaction(request.sent - head_start, turn, rules)
+        allowance = Allowance(request, turn, (transaction or fresh).rules, transaction is not None)
+        allowance.earlier_in_batch, allowance.batch = tuple(batch), batch
+        if request.executes:
+            allowance.works = [w for w in rig.server.history if w.request == request.number]
+        restarts = _ends_transaction((request.commands or [""])[0]) and not allowance.is_clean_up
+        tagged = _tagged(fresh if restarts else transaction or fresh, request, turn, head_start)
+        allowance.began = min(tagged.began, turn)
+        if request.kinds == "S":
+            _time_commit(allowance, rig.context.cancel_grace)
+        elif request.kinds != "C" and not allowance.is_clean_up:
+            start = first_turn - head_start
+            _time(allowance, tagged, start, rules_between(rig, at_rest, request.answered))
+        if request.text and not request.executes:
+            parse_took[request.text] = request.answered - first_turn
+        first_turn = max([first_turn] + [work.ended for work in allowance.works if work.id])
+        if transaction and request.executes and request.commands == ["ROLLBACK AND CHAIN"]:
+            chained = _chained_at(rig, transaction, request)
+        transaction = _after(request, transaction, tagged, fresh)
+        allowance.leaves_open = transaction
+        result.append(allowance)
+        batch.append(allowance)
+        last = request
+    return result
+
+
+def _chained_at(rig, transaction, request):
+    """After an idle rollback the proxy answers at once, and only then begins the next."""
+    if not any(transaction.first_sent <= at <= request.answered for at, _ in rig.rollbacks):
+        return 0.0
+    return min((at for at in rig.heard if at > request.answered), default=inf)
+
+
+def _tag(key, text):
+    found = re.search(rf"\b{key}='([\d.]+)(ms)?'", text)
+    return inf if not found else int(found[1]) / 1000 if found[2] else float(found[1]) - EPOCH
+
+
+def _begins(request):
+    return request.commands[:1] == ["BEGIN"]
+
+
+def _ends_transaction(sql):
+    return sql.startswith(("COMMIT", "ROLLBACK")) and not sql.startswith("ROLLBACK TO")
+
+
+def _tagged(transaction, request, turn, head_start=0.0):
+    deadline = _tag("deadline", request.text)
+    timeout = _tag("timeout", request.text) if _begins(request) else inf
+    lock = _tag("lock_timeout", request.text) if _begins(request) else inf
+    return replace(
+        transaction,
+        earliest=min(transaction.earliest, deadline, request.sent - head_start + timeout),
+        latest=min(transaction.latest, deadline, turn + timeout),
+        lock_tags=(*transaction.lock_tags, lock) if lock < inf else transaction.lock_tags,
+        lock_tag=lock if lock < inf else transaction.lock_tag,
+    )
+
+
+def _after(request, before, tagged, fresh):
+    """The transaction that the request leaves open."""
+    if request.status == "I":
+        return None
+    if not request.executes:
+        return _doubtful(before, tagged) if before and request.error else before
+    done = request.commands[: len(request.replies.commands)]
+    if any(map(_ends_transaction, done)):
+        last = [sql for sql in done if sql == "BEGIN" or _ends_transaction(sql)][-1]
+        if not (request.status or "CHAIN" in last):
+            return None
+        possible = _tagged(fresh, request, inf, request.sent - fresh.first_sent)
+        return _doubtful(replace(fresh, began=request.answered), possible)
+    if request.error:  # it may have been refused, and then its tags do not count
+        possible = _tagged(before or fresh, request, inf, request.sent - fresh.first_sent)
+        return _doubtful(before or fresh, possible)
+    return tagged
+
+
+def _doubtful(certain, possible):
+    lock_tag = certain.lock_tag if certain.lock_tags == possible.lock_tags else inf
+    return replace(possible, latest=certain.latest, began=certain.began, lock_tag=lock_tag)
+
+
+def _time(allowance, transaction, start, rules):
+    request, turn = allowance.request, allowance.turn
+    tag = inf if _begins(request) else _tag("timeout", request.text)
+    is_data = not request.text or any(sql.startswith(_DATA) for sql in request.commands)
+
+    def timeout(rule, deadline):
+        default = rule.default if is_data and tag == deadline == inf else inf
+        return min(tag, default, rule.max) if rule.mode is Mode.ENFORCE else inf
+
+    least = min(timeout(rule, transaction.latest) for rule in rules)
+    allowance.timeout = max(timeout(rule, transaction.earliest) for rule in allowance.rules)
+    allowance.earliest = min(start + least, transaction.earliest_end(rules))
+    allowance.latest = min(turn + allowance.timeout, transaction.latest_end())
+
+    def lock(rule, tag, left):
+        if rule.mode is not Mode.ENFORCE:
+            return inf
+        share = inf if rule.lock_share == inf else max(left, 0.001) * rule.lock_share
+        return tag if tag < inf else min(rule.lock, share)
+
+    own_tag = _tag("lock_timeout", request.text)
+    tags = [own_tag] if own_tag < inf else {transaction.lock_tag, *transaction.lock_tags}
+    started = max([work.started for work in allowance.works], default=turn)
+    left = allowance.earliest - started, allowance.latest - start
+    allowance.lock_least = min(lock(rule, tag, left[0]) for rule in rules for tag in tags)
+    allowance.lock_most = max(lock(rule, tag, left[1]) for rule in allowance.rules for tag in tags)
+
+
+def _time_commit(allowance, cancel_grace):
+    """A Sync that commits is timed like the statements before it."""
+    batch = [each for each in allowance.earlier_in_batch if each.request.executes]
+    if batch and allowance.request.status in ("I", "") and allowance.in_transaction:
+        last, turn = batch[-1], allowance.turn
+        allowance.earliest = min(each.earliest for each in allowance.earlier_in_batch)
+        if last.latest < inf and last.leaves_open is not None:
+            due = max(last.leaves_open.latest_end(), turn + cancel_grace)
+            allowance.latest = min(turn + last.timeout, due)
