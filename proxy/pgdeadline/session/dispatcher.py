@@ -78,10 +78,8 @@ class Dispatcher:
         # A timer can be trusted only if the end of its statement will show.
         last = self._queue.last()
         if last is not None and self._queue.is_unflushed():
-            job = last.subject.job
-            if job.budget is not None or not (
-                self._budgets.transaction() is None or self._budgets.only_observes()
-            ):
+            timed = last.subject.in_timed_batch
+            if timed or not (self._budgets.transaction() is None or self._budgets.only_observes()):
                 self._queue.flush()
 
     def adopt_reload(self) -> None:

@@ -1,0 +1,14 @@
+"""Batches, retries and refusals that meet at an awkward moment, on a fake clock."""
+
+from tests.session.rig import Rig
+from tests.support import wire
+
+TIMED = "/*timeout='50ms'*/ "
+WRITE = "INSERT INTO t SELECT work(1, 0)"
+
+
+def test_a_timed_parse_is_seen_to_end_though_a_close_follows():
+    rig = Rig()
+    rig.send(wire.parse(TIMED + WRITE, "a") + wire.close_statement("a"))
+    rig.wait(3)
+    assert (rig.replies.kinds, rig.cancels) == ("13", [])
