@@ -2,6 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
+from tests.support.wire import query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -12,3 +13,11 @@ def test_a_timed_parse_is_seen_to_end_though_a_close_follows():
     rig.send(wire.parse(TIMED + WRITE, "a") + wire.close_statement("a"))
     rig.wait(3)
     assert (rig.replies.kinds, rig.cancels) == ("13", [])
+
+
+def test_a_copy_that_is_sent_again_gets_its_data():
+    rig = Rig()
+    rig.query(TIMED + WRITE)
+    rig.server.may_call = False
+    data = query(TIMED + "COPY t FROM STDIN") + wire.copy_data("1\n") + wire.COPY_DONE
+    assert rig.ask(data).kinds == "GCZ"

@@ -204,6 +204,8 @@ class Dispatcher:
 
     def _copy(self, request: Request, data: bytes, now: float) -> bool:
         queue, last = self._queue, self._queue.last()
+        if last is not None and last.subject.retry is not None:
+            return self._hold(Hold(Reason.COPY), None, now)  # the data is for its next attempt
         if last is None or last.purpose is not None or self._state.is_skipping():
             self._ignore(request, data)  # the rest of a COPY that has failed
         elif last.subject.job.statement.copy_in and queue.copy() is not Copy.IN:
