@@ -21,3 +21,11 @@ def test_a_copy_that_is_sent_again_gets_its_data():
     rig.server.may_call = False
     data = query(TIMED + "COPY t FROM STDIN") + wire.copy_data("1\n") + wire.COPY_DONE
     assert rig.ask(data).kinds == "GCZ"
+
+
+def test_a_refused_query_that_starts_with_commit_keeps_the_deadline():
+    rig = Rig()
+    rig.query(TIMED + "BEGIN")
+    assert rig.query(f"/*timeout='0ms'*/ COMMIT; {WRITE}").status == "E"
+    rig.wait(0.11)
+    assert rig.server.status == "I"

@@ -125,7 +125,9 @@ class Sender:
         """Fails a request without running it, just as an error from the server would have."""
         state, request = self._state, job.request
         self._injector.note_sent(NO_INJECTION)
-        if state.in_block() and request.executes and self._queue.is_empty():
+        # One that starts with COMMIT has the limits of the next transaction, which never begins.
+        joins = request.executes and not job.starts_by_ending_transaction()
+        if state.in_block() and joins and self._queue.is_empty():
             self._budgets.keep_transaction(job.transaction)
         # The client has seen the Parse of an earlier attempt succeed.
         replaces = request.replaces_unnamed() and not (attempt is not None and attempt.replies_had)
