@@ -2,7 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
-from tests.support.wire import query
+from tests.support.wire import SYNC, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -27,5 +27,13 @@ def test_a_refused_query_that_starts_with_commit_keeps_the_deadline():
     rig = Rig()
     rig.query(TIMED + "BEGIN")
     assert rig.query(f"/*timeout='0ms'*/ COMMIT; {WRITE}").status == "E"
+    rig.wait(0.11)
+    assert rig.server.status == "I"
+
+
+def test_a_sync_behind_a_query_that_fails_short_of_its_commit_keeps_the_deadline():
+    rig = Rig()
+    rig.query(TIMED + "BEGIN")
+    rig.send(query("RELEASE s; COMMIT") + SYNC)
     rig.wait(0.11)
     assert rig.server.status == "I"
