@@ -2,7 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
-from tests.support.wire import SYNC, query
+from tests.support.wire import FLUSH, SYNC, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -36,4 +36,15 @@ def test_a_sync_behind_a_query_that_fails_short_of_its_commit_keeps_the_deadline
     rig.query(TIMED + "BEGIN")
     rig.send(query("RELEASE s; COMMIT") + SYNC)
     rig.wait(0.11)
+    assert rig.server.status == "I"
+
+
+def test_a_block_in_which_our_own_sql_failed_can_be_rolled_back():
+    rig = Rig()
+    rig.query(TIMED + WRITE)
+    rig.query(TIMED + "BEGIN")
+    rig.server.may_call = False
+    rig.ask(wire.parse(WRITE) + wire.bind() + FLUSH, until="2")
+    assert rig.ask(wire.execute() + SYNC).sqlstates == ["42501"]
+    assert rig.wait(1) == []
     assert rig.server.status == "I"

@@ -13,6 +13,7 @@ _CLOSE_STATEMENT: Final = messages.Close.build(kind=b"S", name=NAME)
 CLOSE_UNNAMED: Final = messages.Close.build(kind=b"S", name=b"")
 _EXECUTE: Final = {name: messages.Execute.build(portal=name) for name in (b"", NAME)}
 _CLOSE_PORTAL: Final = {name: messages.Close.build(kind=b"P", name=name) for name in (b"", NAME)}
+CLOSE_OWN_PORTAL: Final = _CLOSE_PORTAL[NAME]
 # Only a real error fails the server's transaction. This text is what its log shows.
 _INVALID: Final = b"pgdeadline refused a statement"
 FAILING_QUERY: Final = quick.query(_INVALID)

@@ -196,6 +196,9 @@ class Sender:
         self._watch_if_first(execution)
         if self._state.is_batch_open():
             self.sync(execution, Purpose.SYNC)
+        if self._state.block() is Block.FAILED and not self._backend.replication:
+            # If it was our SQL that failed, its Close was skipped and its portal is still there.
+            self._queue.send(own_sql.CLOSE_OWN_PORTAL, b"C", execution, purpose)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()
         self._watchdog.expect_quick_answer(now)
