@@ -2,7 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
-from tests.support.wire import FLUSH, SYNC, query
+from tests.support.wire import FLUSH, SYNC, extended, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -48,3 +48,11 @@ def test_a_block_in_which_our_own_sql_failed_can_be_rolled_back():
     assert rig.ask(wire.execute() + SYNC).sqlstates == ["42501"]
     assert rig.wait(1) == []
     assert rig.server.status == "I"
+
+
+def test_a_late_timer_that_our_sync_takes_fails_its_own_statement():
+    rig = Rig()
+    rig.query("BEGIN")
+    rig.query(TIMED + WRITE)
+    rig.send(extended(TIMED + "INSERT INTO t SELECT work(2, 50)") + query("COMMIT"))
+    assert rig.wait(1).kinds == "12nE"

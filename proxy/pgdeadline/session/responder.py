@@ -148,6 +148,7 @@ class Responder:
         if kind == COMMAND_COMPLETE:
             self._note_command(execution)
             late = self._watchdog.is_stopping() or is_close_to_limit(execution, now)
+            synced = synced or not self._is_over(execution)  # by a Sync of ours
             if execution.is_wrapped() or (late and synced and execution.job.budget is not None):
                 execution.withheld_success = stream.message()
                 stream.drop()
