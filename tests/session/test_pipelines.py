@@ -1,5 +1,6 @@
 """Batches, retries and refusals that meet at an awkward moment, on a fake clock."""
 
+from pgdeadline.policy.tenant import TenantLimits
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
@@ -56,3 +57,11 @@ def test_a_late_timer_that_our_sync_takes_fails_its_own_statement():
     rig.query(TIMED + WRITE)
     rig.send(extended(TIMED + "INSERT INTO t SELECT work(2, 50)") + query("COMMIT"))
     assert rig.wait(1).kinds == "12nE"
+
+
+def test_a_statement_behind_a_chain_that_fails_waits_for_its_slot():
+    rig = Rig(limits=TenantLimits(concurrency=1))
+    rig.rival(holds=1)
+    rig.send(query("ROLLBACK AND CHAIN") + query(WRITE))
+    rig.wait(2)
+    assert rig.server.history[0].started >= 1

@@ -44,19 +44,20 @@ class Admission:
         """Whether it is known to wait for a slot, and not just for another process to answer."""
         return self._claim is Claim.ASKED and self._tickets[-1].verdict is Verdict.WAITING
 
-    def is_needed_by(self, job: Job) -> bool:
-        """Not by a Parse: a client that prepares while its others hold slots would deadlock."""
-        if job.rule is None or not job.rule.slots or job.observe_only or self._claim is Claim.USED:
+    def applies_to(self, job: Job) -> bool:
+        """Not to a Parse: a client that prepares while its others hold slots would deadlock."""
+        if job.rule is None or not job.rule.slots or job.observe_only:
             return False
         kind = job.statement.kind
+        runs = job.request.executes or job.request.streams
+        return runs and kind is not Kind.CLEANUP and kind is not Kind.REPLICATION
+
+    def is_needed_by(self, job: Job) -> bool:
+        if self._claim is Claim.USED or not self.applies_to(job):
+            return False
         # Most drivers send a bare BEGIN, so a tenant's tag can come only with the next statement.
         first = not (self._state.in_block() and self._state.has_work())
-        return (
-            (first or self._claim is not Claim.NONE)
-            and (job.request.executes or job.request.streams)
-            and kind is not Kind.CLEANUP
-            and kind is not Kind.REPLICATION
-        )
+        return first or self._claim is not Claim.NONE
 
     def has_slots_for(self, job: Job) -> bool:
         return not self.must_ask_for(job) and self._tickets[-1].verdict is Verdict.ADMITTED

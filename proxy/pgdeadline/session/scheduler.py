@@ -205,8 +205,8 @@ class Scheduler:
     def _reason_behind_batch(self, last: Execution, job: Job) -> Reason | None:
         if self._has_limits(job) or last.in_timed_batch:
             return Reason.BUDGET
-        if self._admission.has_asked():
-            return Reason.MEANING  # the batch may end the transaction that has the slot
+        if self._admission.has_asked() or self._admission.applies_to(job):
+            return Reason.MEANING  # the batch may end the transaction, and the next needs a slot
         # Behind a pooler a cancel needs our link alive, and then only one batch can be stopped.
         return Reason.BUDGET if self._backend.is_pooled() and not job.observe_only else None
 
