@@ -65,3 +65,11 @@ def test_a_statement_behind_a_chain_that_fails_waits_for_its_slot():
     rig.send(query("ROLLBACK AND CHAIN") + query(WRITE))
     rig.wait(2)
     assert rig.server.history[0].started >= 1
+
+
+def test_a_revoked_set_config_fails_only_one_pipeline():
+    rig = Rig()
+    rig.query(TIMED + WRITE)
+    rig.server.may_call = False
+    batch = extended(TIMED + WRITE) * 2 + SYNC
+    assert [rig.ask(batch).sqlstates for _ in range(2)] == [["42501"], []]

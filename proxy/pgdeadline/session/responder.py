@@ -257,6 +257,8 @@ class Responder:
             return
         failure = execution.refusal or self._blame.explain(execution, fields, message, now)
         self._injector.note_undone()
+        if purpose is Purpose.SET_LIMITS and _is_denial(fields):
+            self._injector.note_revoked()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
         if self._is_news(execution, purpose):
@@ -309,15 +311,12 @@ class Responder:
         fields: Fields,
         now: float,
     ) -> Retry | None:
-        denied = fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
-        if purpose is Purpose.SET_LIMITS and denied:
-            self._injector.note_revoked()
         data, first = execution.data, self._queue.first()
         if data is None or not self._ending.takes_requests():
             return None
         synced = execution.job.request.synced or (first is not None and first.purpose is None)
         if purpose is Purpose.SET_LIMITS:
-            retried = denied and not execution.was_in_block
+            retried = _is_denial(fields) and not execution.was_in_block
             return retries.next_attempt(execution, data, synced, now) if retried else None
         if purpose is not None or not self._did_nothing(execution, fields):
             return None
@@ -356,3 +355,7 @@ class Responder:
         limit, attempts = execution.limits()[1], budget.rule.lock_attempts
         self._stream.write(wording.lock_retry(limit, retry.lock_attempts + 1, attempts, pause))
         return retry
+
+
+def _is_denial(fields: Fields) -> bool:
+    return fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
