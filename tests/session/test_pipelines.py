@@ -73,3 +73,10 @@ def test_a_revoked_set_config_fails_only_one_pipeline():
     rig.server.may_call = False
     batch = extended(TIMED + WRITE) * 2 + SYNC
     assert [rig.ask(batch).sqlstates for _ in range(2)] == [["42501"], []]
+
+
+def test_a_refusal_after_an_idle_rollback_leaves_the_block_failed():
+    rig = Rig()
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    assert rig.query(f"/*timeout='0ms'*/ ROLLBACK; {WRITE}").status == "E"

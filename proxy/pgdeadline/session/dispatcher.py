@@ -19,6 +19,7 @@ from pgdeadline.session.sender import Sender
 from pgdeadline.session.waiting import Hold, Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.wire import errors, messages
+from pgdeadline.wire.framing import FAILED
 
 
 class Dispatcher:
@@ -142,6 +143,8 @@ class Dispatcher:
             decision = self._scheduler.decide(job, now)
         self._warn_of_tag(job)
         if isinstance(decision, Failure):
+            if self._aborted.is_open():
+                self._aborted.set_status(FAILED)
             self._sender.refuse(job, decision, waiting.retry(), now)
         else:
             self._send(job, data, decision, now)
