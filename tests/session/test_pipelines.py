@@ -80,3 +80,13 @@ def test_a_refusal_after_an_idle_rollback_leaves_the_block_failed():
     rig.query(TIMED + "BEGIN")
     rig.wait(1)
     assert rig.query(f"/*timeout='0ms'*/ ROLLBACK; {WRITE}").status == "E"
+
+
+def test_a_transaction_is_idle_from_its_last_sync():
+    rig = Rig({"idle_in_transaction": 0.3})
+    rig.query("BEGIN")
+    rig.ask(extended("SELECT fail(1, 0)") + query("COMMIT"), until="E")
+    rig.wait(0.2)
+    rig.ask(SYNC)
+    rig.wait(0.2)
+    assert rig.rollbacks == []

@@ -172,6 +172,7 @@ class Sender:
         else:
             status = self._aborted.status_for_client(self._state.status())
             self._stream.write(self._parameters.catch_up(False) + messages.READY[status])
+            self._idle.note_activity(now)
         self._state.note_sync()
         self._budgets.note_sync()
 
