@@ -7,6 +7,7 @@ from tests.support.wire import FLUSH, SYNC, extended, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
+SOLITARY = TIMED + "ALTER EXTENSION solitary(2, 0)"
 
 
 def test_a_timed_parse_is_seen_to_end_though_a_close_follows():
@@ -90,3 +91,9 @@ def test_a_transaction_is_idle_from_its_last_sync():
     rig.ask(SYNC)
     rig.wait(0.2)
     assert rig.rollbacks == []
+
+
+def test_ddl_that_refuses_the_transaction_of_our_question_is_sent_again():
+    rig = Rig(may_call=False)
+    rig.ask(wire.parse(SOLITARY) + FLUSH, until="1")
+    assert rig.ask(wire.bind() + wire.execute() + SYNC).kinds == "2CZ"

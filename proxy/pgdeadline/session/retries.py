@@ -9,8 +9,7 @@
 import re
 from typing import Final
 
-from pgdeadline.session.execution import Execution, Injection, Retry
-from pgdeadline.session.job import Job
+from pgdeadline.session.execution import Execution, Retry
 from pgdeadline.sql.statement import Command, Kind, Statement
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.errors import Fields
@@ -25,12 +24,15 @@ _STORES: Final = re.compile(rb"\b(?:table|materialized)\b", re.I)
 _QUERY: Final = re.compile(rb"\b(?:select|refresh|as\W++(?:values|table))\b", re.I)
 
 
-def is_worth_keeping(job: Job, injection: Injection, size: int) -> bool:
+def is_worth_keeping(execution: Execution, size: int) -> bool:
     """Whether to keep the request's bytes, if its transaction has done nothing before it."""
-    request = job.request
+    job, request = execution.job, execution.job.request
+    # In an open batch, a question of ours may have gone ahead of it without a Sync.
+    may_have_asked = execution.was_in_batch and job.budget is not None
+    behind_our_sql = execution.injection.sql is not None or may_have_asked
     whole = request.executes and (request.simple or request.binds is not None)
     small = size <= _MAX_KEPT or job.statement.kind is Kind.UTILITY
-    return injection.sql is not None and whole and small and not request.streams
+    return behind_our_sql and whole and small and not request.streams
 
 
 def is_undone_whole(statement: Statement, text: bytes) -> bool:

@@ -85,7 +85,7 @@ class Sender:
         if job.request.executes:
             ends = job.starts_by_ending_transaction()
             execution.transaction = self._budgets.transaction() if ends else job.transaction
-        if retries.is_worth_keeping(job, injection, len(data)) and not state.has_work():
+        if retries.is_worth_keeping(execution, len(data)) and not state.has_work():
             execution.data, execution.lone_begin = data, state.lone_begin()
             execution.rows_before = self._stream.rows_passed()
         execution.attempt = attempt
