@@ -97,3 +97,10 @@ def test_ddl_that_refuses_the_transaction_of_our_question_is_sent_again():
     rig = Rig(may_call=False)
     rig.ask(wire.parse(SOLITARY) + FLUSH, until="1")
     assert rig.ask(wire.bind() + wire.execute() + SYNC).kinds == "2CZ"
+
+
+def test_a_refusal_waits_for_ddl_that_may_be_sent_again():
+    rig = Rig()
+    rig.query(TIMED + WRITE)
+    replies = rig.ask(extended(SOLITARY) + extended("/*timeout='0ms'*/" + WRITE) + SYNC)
+    assert (replies.commands, replies.sqlstates) == (["ALTER 0 2"], ["57014"])

@@ -64,7 +64,7 @@ class Scheduler:
         if self._may_refuse_now():
             refusal = self._refusal(job, left, now)
             if refusal is not None:
-                return refusal
+                return self._hold_for_retry(now) or refusal
         if self._watchdog.is_cancel_in_flight():
             return Hold(Reason.CANCEL, self._expiry(job, False) if queue.is_empty() else inf)
         if retry is not None and now < retry.at and queue.is_empty():
@@ -114,6 +114,14 @@ class Scheduler:
         if self._is_stuck_behind_overdue_work() and statement.kind is not Kind.CLEANUP:
             return Failure(wording.BEHIND_OVERDUE_WORK, EXPIRED)
         return self._admission.refusal(job, now)
+
+    def _hold_for_retry(self, now: float) -> Hold | None:
+        """Even a refusal waits, since with anything sent behind it DDL cannot be sent again."""
+        last = self._queue.last()
+        until = self._waiting.held_since(now) + self._context.give_up_after
+        if last is None or until <= now or self._is_stuck_behind_overdue_work():
+            return None
+        return Hold(Reason.MAY_BE_RETRIED, until) if _may_be_retried(last.subject) else None
 
     def _is_stuck_behind_overdue_work(self) -> bool:
         """Some poolers run nothing until a Sync, which the refusal lets through."""
@@ -212,8 +220,7 @@ class Scheduler:
 
     def _reason_within_batch(self, last: Execution, job: Job) -> Reason | None:
         earlier, budget = last.job, job.budget
-        first_ddl = earlier.statement.kind is Kind.UTILITY and not last.was_in_block
-        if first_ddl and last.data is not None and job.request.kinds != b"S":
+        if _may_be_retried(last) and job.request.kinds != b"S":
             return Reason.MAY_BE_RETRIED
         if job.statement is NO_STATEMENT:
             return None
@@ -244,6 +251,11 @@ class Scheduler:
             or job.application_name != b""
             or self._injector.has_limits_in_force()
         )
+
+
+def _may_be_retried(execution: Execution) -> bool:
+    first_ddl = execution.job.statement.kind is Kind.UTILITY and not execution.was_in_block
+    return first_ddl and execution.data is not None
 
 
 def _is_instant(execution: Execution) -> bool:
