@@ -1,6 +1,7 @@
 """Batches, retries and refusals that meet at an awkward moment, on a fake clock."""
 
 from pgdeadline.policy.tenant import TenantLimits
+from tests.session.model import LOCK
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
@@ -104,3 +105,16 @@ def test_a_refusal_waits_for_ddl_that_may_be_sent_again():
     rig.query(TIMED + WRITE)
     replies = rig.ask(extended(SOLITARY) + extended("/*timeout='0ms'*/" + WRITE) + SYNC)
     assert (replies.commands, replies.sqlstates) == (["ALTER 0 2"], ["57014"])
+
+
+def test_a_lock_budget_does_not_outlive_a_slow_statement():
+    rig = Rig()
+    rig.send(extended("/*lock_timeout='20ms'*/ SELECT work(2, 3000)") + query(WRITE))
+    assert not rig.wait(4).errors
+    assert [work.limits[LOCK] for work in rig.server.history] == [20, 0]
+
+
+def test_nor_where_flush_is_ignored():
+    rig = Rig(pooled=True, ignores_flush=True)
+    replies = rig.ask(extended("/*lock_timeout='20ms'*/ SELECT work(2, 0)") + query(WRITE))
+    assert (replies.sqlstates, len(rig.server.history)) == (["57014"], 1)

@@ -48,6 +48,18 @@ class Backend:
         self.pid: Final = quick.backend_pid(key)
         self.replication: Final = replication  # it takes no extended messages
         self._pooled = upstream.note_key(self.pid)
+        self._answers_flush = False
+
+    def answers_flush(self) -> bool:
+        """Whether it has been seen to, since the last error or notice. Some poolers do not."""
+        return self._answers_flush
+
+    def note_unsynced_reply(self) -> None:
+        self._answers_flush = True
+
+    def note_forced_flush(self) -> None:
+        """An error or notice takes the replies before it along, so those proved nothing."""
+        self._answers_flush = False
 
     def is_pooled(self) -> bool:
         return self._pooled

@@ -89,8 +89,10 @@ class Responder:
                 if kind == NO_MORE:
                     return
                 if kind == ERROR:
+                    self._backend.note_forced_flush()
                     self._on_error(now)
                 elif kind == NOTICE:
+                    self._backend.note_forced_flush()
                     self._on_notice(now)
                 elif kind == PARAMETER_STATUS:
                     self._on_parameter()
@@ -178,6 +180,8 @@ class Responder:
     def _on_own_reply(self, execution: Execution, purpose: Purpose, kind: int) -> None:
         stream = self._stream
         if kind == DATA_ROW:
+            if not self._queue.owes_ready():
+                self._backend.note_unsynced_reply()
             if purpose is Purpose.SET_LIMITS:
                 self._injector.read_limits(execution.injection.kept, stream.message())
             elif purpose is Purpose.CATCH_LATE_TIMER:

@@ -85,8 +85,12 @@ class Scheduler:
             hold = self._hold_for_replies(Reason.OWN_LIMITS, job, now)
             if hold is not None:
                 return hold
-            if injection.goes_alone:
+            if injection.goes_alone and not self._injector.has_limits_in_force():
                 return NO_INJECTION
+            # Sent now, it would get the last statement's limits, or a guess at the session's own.
+            if self._backend.answers_flush():
+                return Hold(Reason.OWN_LIMITS)
+            return Failure(wording.NO_ANSWER_TO_FLUSH, ERROR)
         return injection
 
     def _may_refuse_now(self) -> bool:

@@ -34,6 +34,12 @@ BEHIND_OVERDUE_WORK: Final = errors.error(
     "pgdeadline: the budget of an earlier statement of the same batch ran out. "
     "The statement was not run.",
 )
+NO_ANSWER_TO_FLUSH: Final = errors.error(
+    errors.QUERY_CANCELED,
+    STATEMENT_TIMEOUT,
+    "pgdeadline: the server did not answer a Flush, so the limits of an earlier statement of the "
+    "same batch could not be taken out. The statement was not run.",
+)
 
 
 def duration(seconds: float) -> str:
