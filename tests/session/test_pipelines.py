@@ -1,6 +1,6 @@
 """Batches, retries and refusals that meet at an awkward moment, on a fake clock."""
 
-from pgdeadline.policy.tenant import TenantLimits
+from pgdeadline.policy.tenant import LockRetry, TenantLimits
 from tests.session.model import LOCK
 from tests.session.rig import Rig
 from tests.support import wire
@@ -118,3 +118,10 @@ def test_nor_where_flush_is_ignored():
     rig = Rig(pooled=True, ignores_flush=True)
     replies = rig.ask(extended("/*lock_timeout='20ms'*/ SELECT work(2, 0)") + query(WRITE))
     assert (replies.sqlstates, len(rig.server.history)) == (["57014"], 1)
+
+
+def test_pipelined_ddl_with_a_long_lock_budget_is_tried_again():
+    rig = Rig({"lock": 2.0}, lock_retry=LockRetry())
+    rig.server.locked_until = 3
+    replies = rig.ask(extended("ALTER TABLE t ADD locked(2, 0)") + extended(WRITE) + SYNC)
+    assert (replies.sqlstates, rig.server.committed) == ([], [2, 1])

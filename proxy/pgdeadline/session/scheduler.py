@@ -154,6 +154,8 @@ class Scheduler:
         expiry = self._expiry(job, False)
         if reason is Reason.PIPELINE_FULL or self._watchdog.due() < inf or expiry < inf:
             return Hold(reason, expiry)
+        if reason is Reason.MAY_BE_RETRIED and self._backend.answers_flush():
+            return Hold(reason)  # a lock budget may well be longer than give_up_after
         until = self._waiting.held_since(now) + self._context.give_up_after
         return Hold(reason, until) if now < until else None
 
