@@ -340,7 +340,6 @@ class Responder:
             or self._stream.rows_passed() != execution.rows_before
             or len(execution.notices) > retries.MAX_NOTICES
             or execution.job.statement.copy_in
-            or self._watchdog.is_stopping()
             or self._watchdog.has_client_cancelled()
         )
 
@@ -349,7 +348,7 @@ class Responder:
     ) -> Retry | None:
         budget = execution.job.budget
         pause = retries.lock_pause(execution, self._backend.is_pooled(), self._context.random())
-        if budget is None or pause is None:
+        if budget is None or pause is None or self._watchdog.is_stopping():
             return None
         if budget.left(self._watchdog.started(), now + pause) < budget.rule.floor:
             return None

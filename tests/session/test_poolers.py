@@ -1,0 +1,14 @@
+"""Behind a transaction pooler, on a fake clock."""
+
+from tests.session.rig import Rig
+
+TIMED = "/*timeout='50ms'*/ "
+WRITE = "INSERT INTO t SELECT work(1, 0)"
+SOLITARY = TIMED + "ALTER EXTENSION solitary(2, 0)"
+
+
+def test_ddl_that_runs_out_in_the_queue_is_not_told_of_our_transaction():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 0.2
+    assert rig.query(SOLITARY).sqlstates == ["57014"]
