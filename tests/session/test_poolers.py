@@ -1,6 +1,8 @@
 """Behind a transaction pooler, on a fake clock."""
 
 from tests.session.rig import Rig
+from tests.support import wire
+from tests.support.wire import FLUSH, SYNC
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -12,3 +14,9 @@ def test_ddl_that_runs_out_in_the_queue_is_not_told_of_our_transaction():
     rig.query(TIMED + WRITE)
     rig.queue_delay = 0.2
     assert rig.query(SOLITARY).sqlstates == ["57014"]
+
+
+def test_a_retry_takes_its_unnamed_statement_to_the_next_backend():
+    rig = Rig(pooled=True)
+    rig.ask(wire.parse(SOLITARY) + FLUSH, until="1")
+    assert rig.ask(wire.bind() + wire.execute() + SYNC).kinds == "2CZ"

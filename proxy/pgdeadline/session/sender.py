@@ -9,7 +9,7 @@ from typing import Final
 from pgdeadline.protocol import own_sql
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
-from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.prepared import Prepared, PreparedNames
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import Request, RequestType
 from pgdeadline.protocol.server_state import Block, ServerState
@@ -33,6 +33,7 @@ from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import errors, messages, quick
+from pgdeadline.wire.framing import length_at
 
 _COMMIT: Final = quick.query(b"COMMIT")  # which rolls a failed block back, without complaint
 _ROLLBACK: Final = quick.query(b"ROLLBACK")
@@ -71,6 +72,9 @@ class Sender:
         self._idle = idle
         self._reporter = reporter
         self._commit_in_flight = False
+        # Behind a pooler, the last unnamed statement that came without its Bind, and its Parse.
+        self._unnamed: Prepared | None = None
+        self._unnamed_parse = b""
 
     def may_be_committing(self) -> bool:
         """An explicit COMMIT counts until all that was pipelined with it has been answered."""
@@ -96,6 +100,8 @@ class Sender:
             execution.transaction = self._aborted.transaction()
             queue.send(quick.query(self._aborted.begin()), b"Q", execution, Purpose.BEGIN_AGAIN)
             self._aborted.close()
+        if self._backend.is_pooled():
+            self._carry_unnamed(execution, data)
         if injection.sql is not None:
             self._send_ahead(execution, injection.sql, request)
         if self._names.must_close_unnamed(request) and not self._backend.replication:
@@ -235,6 +241,16 @@ class Sender:
     def _watch_if_first(self, execution: Execution) -> None:
         if self._queue.is_empty():
             self._watchdog.watch(execution, execution.job.start_time or execution.sent_at)
+
+    def _carry_unnamed(self, execution: Execution, data: bytes) -> None:
+        """The Sync that ends a failed attempt gives back the backend that has the statement."""
+        job, request = execution.job, execution.job.request
+        if request.parses == b"" and request.binds is None:
+            self._unnamed, self._unnamed_parse = job.prepared, data[: 1 + length_at(data, 1)]
+        elif request.replaces_unnamed():
+            self._unnamed, self._unnamed_parse = None, b""
+        elif execution.attempt is not None and job.prepared is self._unnamed:
+            self._queue.send(self._unnamed_parse, b"P", execution, Purpose.PARSE_AGAIN)
 
     def _send_ahead(self, execution: Execution, sql: Sql, request: Request) -> None:
         if request.type is RequestType.QUERY:
