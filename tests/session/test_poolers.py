@@ -20,3 +20,11 @@ def test_a_retry_takes_its_unnamed_statement_to_the_next_backend():
     rig = Rig(pooled=True)
     rig.ask(wire.parse(SOLITARY) + FLUSH, until="1")
     assert rig.ask(wire.bind() + wire.execute() + SYNC).kinds == "2CZ"
+
+
+def test_a_retry_may_use_the_name_of_its_skipped_parse():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.server.may_call = False
+    batch = wire.parse(TIMED + WRITE, "a") + wire.bind(statement="a") + wire.execute() + SYNC
+    assert rig.ask(batch).kinds == "12CZ"

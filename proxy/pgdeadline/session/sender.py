@@ -102,6 +102,10 @@ class Sender:
             self._aborted.close()
         if self._backend.is_pooled():
             self._carry_unnamed(execution, data)
+        if attempt is not None and request.parses and self._backend.is_pooled():
+            # The pooler remembers the name from the Parse that was skipped.
+            close = messages.Close.build(kind=b"S", name=request.parses)
+            queue.send(close, b"C", execution, Purpose.FORGET_NAME)
         if injection.sql is not None:
             self._send_ahead(execution, injection.sql, request)
         if self._names.must_close_unnamed(request) and not self._backend.replication:
