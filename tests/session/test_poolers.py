@@ -28,3 +28,12 @@ def test_a_retry_may_use_the_name_of_its_skipped_parse():
     rig.server.may_call = False
     batch = wire.parse(TIMED + WRITE, "a") + wire.bind(statement="a") + wire.execute() + SYNC
     assert rig.ask(batch).kinds == "12CZ"
+
+
+def test_a_chain_after_an_idle_rollback_may_wait_for_its_backend():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    rig.queue_delay = 2
+    rig.query("ROLLBACK AND CHAIN")
+    assert rig.query(WRITE).kinds == "CZ"

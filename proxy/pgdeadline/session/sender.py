@@ -212,7 +212,9 @@ class Sender:
             self._queue.send(own_sql.CLOSE_OWN_PORTAL, b"C", execution, purpose)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()
-        self._watchdog.expect_quick_answer(now)
+        # Between transactions it may wait in a pooler's queue, for as long as that takes.
+        if execution.was_in_block or not self._backend.is_pooled():
+            self._watchdog.expect_quick_answer(now)
 
     def sync(self, execution: Execution, purpose: Purpose) -> None:
         self._queue.send(messages.SYNC, b"S", execution, purpose)
