@@ -2,7 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
-from tests.support.wire import FLUSH, SYNC
+from tests.support.wire import FLUSH, SYNC, extended
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -37,3 +37,10 @@ def test_a_chain_after_an_idle_rollback_may_wait_for_its_backend():
     rig.queue_delay = 2
     rig.query("ROLLBACK AND CHAIN")
     assert rig.query(WRITE).kinds == "CZ"
+
+
+def test_a_rolled_back_transaction_can_be_ended_without_flush():
+    rig = Rig(pooled=True, ignores_flush=True)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    assert rig.ask(extended("ROLLBACK") + SYNC).kinds == "12nCZ"

@@ -166,7 +166,7 @@ class Dispatcher:
             # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
             earlier = last.subject.job
             plain = not (earlier.statement.copy_in or earlier.observe_only)
-            if plain and job is not None and self._may_sync(hold):
+            if self._aborted.is_open() or (plain and job is not None and self._may_sync(hold)):
                 self._sender.sync(last.subject, Purpose.SYNC)
         queue.flush()
         return False
