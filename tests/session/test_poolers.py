@@ -2,7 +2,7 @@
 
 from tests.session.rig import Rig
 from tests.support import wire
-from tests.support.wire import FLUSH, SYNC, extended
+from tests.support.wire import FLUSH, SYNC, extended, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
@@ -44,3 +44,8 @@ def test_a_rolled_back_transaction_can_be_ended_without_flush():
     rig.query(TIMED + "BEGIN")
     rig.wait(1)
     assert rig.ask(extended("ROLLBACK") + SYNC).kinds == "12nCZ"
+
+
+def test_a_timed_begin_does_not_wait_for_ever_for_a_flush():
+    rig = Rig(pooled=True, ignores_flush=True)
+    assert rig.ask(extended(WRITE) + query(TIMED + "BEGIN")).kinds == "12nCCZ"

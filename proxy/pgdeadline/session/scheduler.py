@@ -152,12 +152,23 @@ class Scheduler:
         if not self._may_refuse_now():
             return Hold(reason)
         expiry = self._expiry(job, False)
+        if self._backend.is_pooled() and self._is_yet_to_start(job):
+            expiry = inf
         if reason is Reason.PIPELINE_FULL or self._watchdog.due() < inf or expiry < inf:
             return Hold(reason, expiry)
         if reason is Reason.MAY_BE_RETRIED and self._backend.answers_flush():
             return Hold(reason)  # a lock budget may well be longer than give_up_after
         until = self._waiting.held_since(now) + self._context.give_up_after
         return Hold(reason, until) if now < until else None
+
+    def _is_yet_to_start(self, job: Job) -> bool:
+        """Whether its transaction's time runs only from its turn, and so never while it is held."""
+        earlier, transaction = self._budgets.transaction(), job.transaction
+        return (
+            transaction is not None
+            and transaction.deadline == inf
+            and (earlier is None or earlier.due == inf or job.starts_by_ending_transaction())
+        )
 
     def _is_behind_own_request(self) -> bool:
         last = self._queue.last()
