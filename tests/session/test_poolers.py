@@ -1,5 +1,6 @@
 """Behind a transaction pooler, on a fake clock."""
 
+from pgdeadline.policy.rule import Mode
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
@@ -49,3 +50,10 @@ def test_a_rolled_back_transaction_can_be_ended_without_flush():
 def test_a_timed_begin_does_not_wait_for_ever_for_a_flush():
     rig = Rig(pooled=True, ignores_flush=True)
     assert rig.ask(extended(WRITE) + query(TIMED + "BEGIN")).kinds == "12nCCZ"
+
+
+def test_an_observe_only_session_ends_at_terminate_without_flush():
+    rig = Rig({"mode": Mode.OBSERVE}, pooled=True, ignores_flush=True)
+    rig.send(extended(WRITE) + wire.TERMINATE)
+    rig.wait(1)
+    assert rig.server.exited

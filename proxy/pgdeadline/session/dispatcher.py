@@ -9,6 +9,7 @@ from pgdeadline.protocol.server_state import Batch, ServerState
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend
 from pgdeadline.session.ending import Ending
 from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
 from pgdeadline.session.idle import IdleTimers
@@ -27,6 +28,7 @@ class Dispatcher:
 
     def __init__(
         self,
+        backend: Backend,
         reader: ClientReader,
         queue: Queue,
         stream: ReplyStream,
@@ -43,6 +45,7 @@ class Dispatcher:
         rollback: IdleRollback,
         ending: Ending,
     ) -> None:
+        self._backend = backend
         self._reader = reader
         self._queue = queue
         self._stream = stream
@@ -224,15 +227,19 @@ class Dispatcher:
         return True
 
     def _terminate(self, now: float) -> bool:
-        copy = self._queue.copy()
-        if self._queue.is_empty():
+        copy, last = self._queue.copy(), self._queue.last()
+        if last is None:
             self._ending.terminate()
-        elif copy is Copy.IN or copy is Copy.BOTH:
+        elif copy is Copy.IN or copy is Copy.BOTH or self._may_never_answer(last.subject.job):
             self._ending.abandon(now)
         else:
             self._ending.start_grace(now)
             self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
         return False
+
+    def _may_never_answer(self, job: Job) -> bool:
+        """Some poolers ignore Flush, and no timer ends the wait for what we only observe."""
+        return job.observe_only and self._backend.is_pooled() and not self._queue.owes_ready()
 
     def _warn_of_tag(self, job: Job) -> None:
         """Once a session, since an app would repeat its mistake in every statement."""

@@ -92,8 +92,8 @@ class Session:
             sender, reporter, ending,
         )  # fmt: skip
         self._dispatcher = Dispatcher(
-            reader, queue, stream, state, parameters, budgets, admission, watchdog, aborted, idle,
-            waiting, scheduler, sender, rollback, ending,
+            backend, reader, queue, stream, state, parameters, budgets, admission, watchdog,
+            aborted, idle, waiting, scheduler, sender, rollback, ending,
         )  # fmt: skip
         finisher = Finisher(
             backend, queue, stream, state, names, parameters, budgets, injector, watchdog, blame,
