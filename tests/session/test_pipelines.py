@@ -125,3 +125,10 @@ def test_pipelined_ddl_with_a_long_lock_budget_is_tried_again():
     rig.server.locked_until = 3
     replies = rig.ask(extended("ALTER TABLE t ADD locked(2, 0)") + extended(WRITE) + SYNC)
     assert (replies.sqlstates, rig.server.committed) == ([], [2, 1])
+
+
+def test_where_flush_is_ignored_an_execute_takes_the_lock_budget_out_itself():
+    rig = Rig(pooled=True, ignores_flush=True)
+    batch = extended("/*lock_timeout='20ms'*/ SELECT work(2, 0)") + extended(WRITE) + SYNC
+    assert not rig.ask(batch).errors
+    assert [work.limits[LOCK] for work in rig.server.history] == [20, 0]

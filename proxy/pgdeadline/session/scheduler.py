@@ -90,7 +90,8 @@ class Scheduler:
             # Sent now, it would get the last statement's limits, or a guess at the session's own.
             if self._backend.answers_flush():
                 return Hold(Reason.OWN_LIMITS)
-            return Failure(wording.NO_ANSWER_TO_FLUSH, ERROR)
+            if injection.goes_alone:
+                return Failure(wording.NO_ANSWER_TO_FLUSH, ERROR)
         return injection
 
     def _may_refuse_now(self) -> bool:
