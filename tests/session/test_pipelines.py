@@ -132,3 +132,14 @@ def test_where_flush_is_ignored_an_execute_takes_the_lock_budget_out_itself():
     batch = extended("/*lock_timeout='20ms'*/ SELECT work(2, 0)") + extended(WRITE) + SYNC
     assert not rig.ask(batch).errors
     assert [work.limits[LOCK] for work in rig.server.history] == [20, 0]
+
+
+def test_set_config_revoked_during_a_near_miss_fails_only_that_block():
+    rig = Rig()
+    rig.query("BEGIN")
+    rig.send(query(TIMED + "INSERT INTO t SELECT work(2, 40)"))
+    rig.wait(0.02)
+    rig.server.may_call = False
+    assert rig.wait(0.1).sqlstates == ["42501"]
+    rig.query("ROLLBACK; BEGIN")
+    assert not rig.query(TIMED + WRITE).errors

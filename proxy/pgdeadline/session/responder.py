@@ -261,7 +261,8 @@ class Responder:
             return
         failure = execution.refusal or self._blame.explain(execution, fields, message, now)
         self._injector.note_undone()
-        if purpose is Purpose.SET_LIMITS and _is_denial(fields):
+        sets_limits = purpose is Purpose.SET_LIMITS or purpose is Purpose.CATCH_LATE_TIMER
+        if sets_limits and _is_denial(fields):
             self._injector.note_revoked()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
