@@ -143,3 +143,11 @@ def test_set_config_revoked_during_a_near_miss_fails_only_that_block():
     assert rig.wait(0.1).sqlstates == ["42501"]
     rig.query("ROLLBACK; BEGIN")
     assert not rig.query(TIMED + WRITE).errors
+
+
+def test_no_sync_of_ours_commits_a_batch_whose_block_never_began():
+    rig = Rig()
+    batch = extended(WRITE) + extended(TIMED + "SELECT fail(3, 0)") + SYNC
+    rig.send(query("SELECT fail(2, 0); BEGIN") + batch)
+    assert rig.wait(1).sqlstates == ["22012", "22012"]
+    assert rig.server.committed == []

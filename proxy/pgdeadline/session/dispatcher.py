@@ -175,7 +175,9 @@ class Dispatcher:
         return False
 
     def _may_sync(self, hold: Hold) -> bool:
-        return hold.reason is not Reason.CANCEL and self._state.is_sync_harmless()
+        if hold.reason is Reason.CANCEL or self._queue.owes_ready():
+            return False  # an unanswered batch may yet fail short of its BEGIN
+        return self._state.is_sync_harmless()
 
     def _may_add_sync(self) -> bool:
         last = self._queue.last()
