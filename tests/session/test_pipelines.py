@@ -151,3 +151,10 @@ def test_no_sync_of_ours_commits_a_batch_whose_block_never_began():
     rig.send(query("SELECT fail(2, 0); BEGIN") + batch)
     assert rig.wait(1).sqlstates == ["22012", "22012"]
     assert rig.server.committed == []
+
+
+def test_a_block_that_never_began_is_not_rolled_back():
+    rig = Rig({"idle_in_transaction": 0.3})
+    rig.send(query("SELECT fail(2, 0); BEGIN") + extended("ROLLBACK TO s"))
+    rig.wait(1)
+    assert (rig.ask(SYNC).status, rig.rollbacks) == ("I", [])

@@ -233,6 +233,10 @@ class Scheduler:
             return Reason.BUDGET
         if self._admission.has_asked() or self._admission.applies_to(job):
             return Reason.MEANING  # the batch may end the transaction, and the next needs a slot
+        transaction = job.transaction
+        limited = transaction is not None and min(transaction.due, transaction.idle_limit) < inf
+        if limited and not (job.request.synced or job.observe_only):
+            return Reason.MEANING  # should it fail, nothing says whether a block is left to time
         # Behind a pooler a cancel needs our link alive, and then only one batch can be stopped.
         return Reason.BUDGET if self._backend.is_pooled() and not job.observe_only else None
 
