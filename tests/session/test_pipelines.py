@@ -158,3 +158,13 @@ def test_a_block_that_never_began_is_not_rolled_back():
     rig.send(query("SELECT fail(2, 0); BEGIN") + extended("ROLLBACK TO s"))
     rig.wait(1)
     assert (rig.ask(SYNC).status, rig.rollbacks) == ("I", [])
+
+
+def test_a_block_that_got_no_slot_needs_one_after_a_chain():
+    rig = Rig(limits=TenantLimits(concurrency=1, queue=0))
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    rig.rival(holds=5)
+    for _ in range(2):
+        rig.query("ROLLBACK AND CHAIN")
+        assert rig.query(WRITE).sqlstates == ["53000"]

@@ -107,6 +107,8 @@ class Admission:
             self._context.tally.queue_wait(ticket.slots.tenant).observe(waited)
         if self._tickets[-1].verdict is not Verdict.ADMITTED:
             self.release(now)
+            if self._state.in_block():
+                self.owe()  # ROLLBACK AND CHAIN would carry it on
 
     def review(self, in_flight: bool, now: float) -> None:
         """Gives the slots back once nothing of the session's is in Postgres."""
