@@ -87,6 +87,10 @@ class ReplyStream:
         self.start = self.stop = self._passed = 0
         return NO_MORE
 
+    def is_last(self) -> bool:
+        """Whether what was read ends with the current message."""
+        return self.stop == len(self.data)
+
     def message(self) -> bytes:
         return self.data[self.start : self.stop]
 

@@ -10,6 +10,7 @@ from pgdeadline.protocol.server_state import Batch, ServerState
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
+from pgdeadline.session.context import Backend
 from pgdeadline.session.ending import Ending
 from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
 from pgdeadline.session.idle import IdleTimers
@@ -20,6 +21,7 @@ from pgdeadline.session.sender import Sender
 from pgdeadline.session.waiting import Hold, Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.wire import errors, messages
+from pgdeadline.wire.framing import FAILED
 
 
 class Dispatcher:
@@ -27,6 +29,7 @@ class Dispatcher:
 
     def __init__(
         self,
+        backend: Backend,
         reader: ClientReader,
         queue: Queue,
         stream: ReplyStream,
@@ -44,6 +47,7 @@ class Dispatcher:
         rollback: IdleRollback,
         ending: Ending,
     ) -> None:
+        self._backend = backend
         self._reader = reader
         self._queue = queue
         self._stream = stream
@@ -82,10 +86,8 @@ class Dispatcher:
         # A timer can be trusted only if the end of its statement will show.
         last = self._queue.last()
         if last is not None and self._queue.is_unflushed():
-            job = last.subject.job
-            if job.budget is not None or not (
-                self._budgets.transaction() is None or self._budgets.only_observes()
-            ):
+            timed = last.subject.in_timed_batch
+            if timed or not (self._budgets.transaction() is None or self._budgets.only_observes()):
                 self._queue.flush()
 
     def adopt_reload(self) -> None:
@@ -149,6 +151,8 @@ class Dispatcher:
             decision = self._scheduler.decide(job, now)
         self._warn_of_tag(job)
         if isinstance(decision, Failure):
+            if self._aborted.is_open():
+                self._aborted.set_status(FAILED)
             self._sender.refuse(job, decision, waiting.retry(), now)
         else:
             self._send(job, data, decision, now)
@@ -169,15 +173,17 @@ class Dispatcher:
             # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
             earlier = last.subject.job
             plain = not (earlier.statement.copy_in or earlier.observe_only)
-            if plain and job is not None and self._may_sync(hold, job):
+            if self._aborted.is_open() or (plain and job is not None and self._may_sync(hold, job)):
                 self._sender.sync(last.subject, Purpose.SYNC)
         queue.flush()
         return False
 
     def _may_sync(self, hold: Hold, job: Job) -> bool:
+        if hold.reason is Reason.CANCEL or self._queue.owes_ready():
+            return False  # an unanswered batch may yet fail short of its BEGIN
         # Between transactions a pooler takes the backend away, and the unnamed statement with it.
         keeps_unnamed = self._state.in_block() or self._names.is_unnamed_free(job.request)
-        return hold.reason is not Reason.CANCEL and self._state.is_sync_harmless() and keeps_unnamed
+        return self._state.is_sync_harmless() and keeps_unnamed
 
     def _may_add_sync(self) -> bool:
         last = self._queue.last()
@@ -227,15 +233,20 @@ class Dispatcher:
         return True
 
     def _terminate(self, now: float) -> bool:
-        copy = self._queue.copy()
-        if self._queue.is_empty():
+        copy, last = self._queue.copy(), self._queue.last()
+        if last is None:
             self._ending.terminate()
-        elif copy is Copy.IN or copy is Copy.BOTH:
+        elif copy is Copy.IN or copy is Copy.BOTH or self._may_never_answer(last.subject.job):
             self._ending.abandon(now)
         else:
             self._ending.start_grace(now)
             self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
         return False
+
+    def _may_never_answer(self, job: Job) -> bool:
+        """Some poolers ignore Flush, and no timer ends the wait for what we only observe."""
+        unsure = self._backend.is_pooled() and not self._backend.upstream.is_known_to_honour_flush()
+        return job.observe_only and unsure and not self._queue.owes_ready()
 
     def _warn_of_tag(self, job: Job) -> None:
         """Once a session, since an app would repeat its mistake in every statement."""

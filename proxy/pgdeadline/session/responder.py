@@ -111,7 +111,8 @@ class Responder:
             stream.drop()
             return
         execution, purpose = exchange.subject, exchange.purpose
-        if kind != READY and not queue.owes_ready() and exchange.is_answered():
+        # An error, a notice or a full buffer sends replies too, but would not end just here.
+        if kind != READY and exchange.is_answered() and stream.is_last() and not queue.owes_ready():
             self._backend.upstream.note_flush_honoured()
         if kind == READY:
             execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
@@ -152,6 +153,7 @@ class Responder:
         if kind == COMMAND_COMPLETE:
             self._note_command(execution)
             late = self._watchdog.is_stopping() or is_close_to_limit(execution, now)
+            synced = synced or not self._is_over(execution)  # by a Sync of ours
             if execution.is_wrapped() or (late and synced and execution.job.budget is not None):
                 execution.withheld_success = stream.message()
                 stream.drop()
@@ -261,6 +263,9 @@ class Responder:
             return
         failure = execution.refusal or self._blame.explain(execution, fields, message, now)
         self._injector.note_undone()
+        sets_limits = purpose is Purpose.SET_LIMITS or purpose is Purpose.CATCH_LATE_TIMER
+        if sets_limits and _is_denial(fields):
+            self._injector.note_revoked()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
         if self._is_news(execution, purpose):
@@ -312,15 +317,12 @@ class Responder:
         fields: Fields,
         now: float,
     ) -> Retry | None:
-        denied = fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
-        if purpose is Purpose.SET_LIMITS and denied:
-            self._injector.note_revoked()
         data, first = execution.data, self._queue.first()
         if data is None or not self._ending.takes_requests():
             return None
         synced = execution.job.request.synced or (first is not None and first.purpose is None)
         if purpose is Purpose.SET_LIMITS:
-            if not denied or execution.was_in_block:
+            if not _is_denial(fields) or execution.was_in_block:
                 return None
             return retries.next_attempt(execution, data, synced, now, Cause.SET_CONFIG_REVOKED)
         if purpose is not None or not self._did_nothing(execution, fields):
@@ -338,7 +340,6 @@ class Responder:
             or execution.commands_done
             or self._stream.rows_passed() != execution.rows_before
             or len(execution.notices) > retries.MAX_NOTICES
-            or self._watchdog.is_stopping()
             or self._watchdog.has_client_cancelled()
         )
 
@@ -347,7 +348,7 @@ class Responder:
     ) -> Retry | None:
         budget = execution.job.budget
         pause = retries.lock_pause(execution, self._backend.is_pooled(), self._context.random())
-        if budget is None or pause is None:
+        if budget is None or pause is None or self._watchdog.is_stopping():
             return None
         if budget.left(self._watchdog.started(), now + pause) < budget.rule.floor:
             return None
@@ -362,3 +363,7 @@ def _went_ahead_of_query(execution: Execution, purpose: Purpose | None) -> bool:
     """Whether it is SQL of ours that the client's Query or FunctionCall follows, come what may."""
     ahead = purpose is Purpose.SET_LIMITS or purpose is Purpose.BEGIN_AGAIN
     return ahead and execution.own_purpose is None and execution.job.request.simple
+
+
+def _is_denial(fields: Fields) -> bool:
+    return fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE

@@ -65,7 +65,7 @@ class Scheduler:
         if self._may_refuse_now():
             refusal = self._refusal(job, left, now)
             if refusal is not None:
-                return refusal
+                return self._hold_for_retry(now) or refusal
         if self._watchdog.is_cancel_in_flight():
             return Hold(Reason.CANCEL, _deadline_expiry(job) if queue.is_empty() else inf)
         if retry is not None and now < retry.at and queue.is_empty():
@@ -85,6 +85,8 @@ class Scheduler:
         needs_answer = injection.goes_alone or self._injector.needs_unread_row(injection)
         if needs_answer and now < self._stops_waiting_at(job, now):
             return self._hold_for_replies(Reason.OWN_LIMITS, job, now)
+        if injection.goes_alone and self._injector.has_limits_in_force():
+            return Failure(wording.NO_ANSWER_TO_FLUSH, ERROR)  # it would run under those limits
         return NO_INJECTION if injection.goes_alone else injection
 
     def _may_refuse_now(self) -> bool:
@@ -113,6 +115,14 @@ class Scheduler:
             return Failure(wording.BEHIND_OVERDUE_WORK, EXPIRED)
         return self._admission.refusal(job, now)
 
+    def _hold_for_retry(self, now: float) -> Hold | None:
+        """Even a refusal waits, since with anything sent behind it DDL cannot be sent again."""
+        last = self._queue.last()
+        until = self._waiting.held_since(now) + self._context.give_up_after
+        if last is None or until <= now or self._is_stuck_behind_overdue_work():
+            return None
+        return Hold(Reason.MAY_BE_RETRIED, until) if _may_be_retried(last.subject) else None
+
     def _is_stuck_behind_overdue_work(self) -> bool:
         """Some poolers run nothing until the batch's Sync, and that is behind this request."""
         first = self._queue.first()
@@ -136,10 +146,20 @@ class Scheduler:
             self._backend.upstream.is_known_to_honour_flush()
             or not self._may_refuse_now()
             or self._queue.size() >= MAX_IN_FLIGHT
-            or min(self._watchdog.due(), _deadline_expiry(job)) < inf
+            or self._watchdog.due() < inf
+            or (_deadline_expiry(job) < inf and not self._is_yet_to_start(job))
         ):
             return inf
         return self._waiting.held_since(now) + self._context.give_up_after
+
+    def _is_yet_to_start(self, job: Job) -> bool:
+        """Whether its transaction's time runs only from its turn, and so never while it is held."""
+        earlier, transaction = self._budgets.transaction(), job.transaction
+        return (
+            transaction is not None
+            and transaction.deadline == inf
+            and (earlier is None or earlier.due == inf or job.starts_by_ending_transaction())
+        )
 
     def _is_behind_own_request(self) -> bool:
         last = self._queue.last()
@@ -185,10 +205,12 @@ class Scheduler:
         earlier, between_batches = last.job.statement, self._queue.owes_ready()
         if between_batches and self._names.is_unsettled(job.request):
             return True
-        if not last.job.request.executes or job.statement is NO_STATEMENT:
+        if not last.job.request.executes:
             return False
         # If it fails short of its COMMIT or ROLLBACK, the transaction and its limits go on.
         enforced = last.transaction is not None and last.transaction.enforced()
+        if job.statement is NO_STATEMENT:
+            return earlier.ends_transaction and enforced and between_batches
         if earlier.ends_transaction and enforced:
             return True
         opts_out = sets_timeout(earlier) and not self._budgets.rule().plain
@@ -202,18 +224,18 @@ class Scheduler:
         exchange = self._queue.last()
         if self._has_limits(job) or (exchange is not None and exchange.subject.in_timed_batch):
             return Reason.BUDGET
-        if self._admission.has_tickets():
+        if self._admission.has_tickets() or self._admission.applies_to(job):
             return Reason.SLOT_IN_USE
-        return (
-            Reason.ONE_BATCH_IN_POOLER
-            if self._backend.is_pooled() and not job.observe_only
-            else None
-        )
+        transaction = job.transaction
+        limited = transaction is not None and min(transaction.due, transaction.idle_limit) < inf
+        if limited and not (job.request.synced or job.observe_only):
+            return Reason.MEANING  # should it fail, nothing says whether a block is left to time
+        pooled = self._backend.is_pooled() and not job.observe_only
+        return Reason.ONE_BATCH_IN_POOLER if pooled else None
 
     def _reason_within_batch(self, last: Execution, job: Job) -> Reason | None:
         earlier, budget = last.job, job.budget
-        first_ddl = earlier.statement.kind is Kind.UTILITY and not last.was_in_block
-        if first_ddl and last.data is not None and job.request.kinds != b"S":
+        if _may_be_retried(last) and job.request.kinds != b"S":
             return Reason.MAY_BE_RETRIED
         if job.statement is NO_STATEMENT:
             return None
@@ -267,6 +289,11 @@ def _deadline_expiry(job: Job) -> float:
     if budget is None or job.statement is NO_STATEMENT:
         return inf
     return budget.transaction.due - budget.rule.floor + _JUST_AFTER
+
+
+def _may_be_retried(execution: Execution) -> bool:
+    first_ddl = execution.job.statement.kind is Kind.UTILITY and not execution.was_in_block
+    return first_ddl and execution.data is not None
 
 
 def _is_instant(execution: Execution) -> bool:

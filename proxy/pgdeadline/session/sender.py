@@ -9,7 +9,7 @@ from typing import Final
 from pgdeadline.protocol import own_sql
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
-from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.prepared import Prepared, PreparedNames
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
 from pgdeadline.protocol.server_state import Block, ServerState
@@ -34,6 +34,7 @@ from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import messages, quick
+from pgdeadline.wire.framing import length_at
 
 _COMMIT: Final = quick.query(b"COMMIT")  # which rolls a failed block back, without complaint
 _ROLLBACK: Final = quick.query(b"ROLLBACK")
@@ -72,6 +73,9 @@ class Sender:
         self._idle = idle
         self._reporter = reporter
         self._commit_in_flight = False
+        # Behind a pooler, the last unnamed statement that came without its Bind, and its Parse.
+        self._unnamed: Prepared | None = None
+        self._unnamed_parse = b""
 
     def may_be_committing(self) -> bool:
         """An explicit COMMIT counts until all that was pipelined with it has been answered."""
@@ -86,7 +90,7 @@ class Sender:
         if job.request.executes:
             ends = job.starts_by_ending_transaction()
             execution.transaction = self._budgets.transaction() if ends else job.transaction
-        if retries.is_worth_keeping(job, injection, len(data)) and not state.has_work():
+        if retries.is_worth_keeping(execution, len(data)) and not state.has_work():
             execution.data, execution.lone_begin = data, state.lone_begin()
             execution.rows_before = self._stream.rows_passed()
         execution.attempt = attempt
@@ -97,6 +101,12 @@ class Sender:
             execution.transaction = self._aborted.transaction()
             queue.send(quick.query(self._aborted.begin()), b"Q", execution, Purpose.BEGIN_AGAIN)
             self._aborted.close()
+        if self._backend.is_pooled():
+            self._carry_unnamed(execution, data)
+        if attempt is not None and request.parses and self._backend.is_pooled():
+            # The pooler remembers the name from the Parse that was skipped.
+            close = messages.Close.build(kind=b"S", name=request.parses)
+            queue.send(close, b"C", execution, Purpose.FORGET_NAME)
         if injection.sql is not None:
             self._send_ahead(execution, injection.sql, request)
         if self._names.must_close_unnamed(request) and not self._backend.replication:
@@ -124,7 +134,9 @@ class Sender:
         """Fails a request without running it, just as an error from the server would have."""
         state, request = self._state, job.request
         self._injector.note_sent(NO_INJECTION)
-        if state.in_block() and request.executes and self._queue.is_empty():
+        # One that starts with COMMIT has the limits of the next transaction, which never begins.
+        joins = request.executes and not job.starts_by_ending_transaction()
+        if state.in_block() and joins and self._queue.is_empty():
             self._budgets.keep_transaction(job.transaction)
         # The client has seen the Parse of an earlier attempt succeed.
         replaces = request.replaces_unnamed() and not (attempt is not None and attempt.replies_had)
@@ -165,6 +177,7 @@ class Sender:
         else:
             status = self._aborted.status_for_client(self._state.status())
             self._stream.write(self._parameters.catch_up(False) + messages.READY[status])
+            self._idle.note_activity(now)
         self._state.note_sync()
         self._budgets.note_sync()
 
@@ -189,9 +202,14 @@ class Sender:
         self._watch_if_first(execution)
         if self._state.is_batch_open():
             self.sync(execution, Purpose.SYNC)
+        if self._state.block() is Block.FAILED and not self._backend.replication:
+            # If it was our SQL that failed, its Close was skipped and its portal is still there.
+            self._queue.send(own_sql.CLOSE_OWN_PORTAL, b"C", execution, purpose)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()
-        self._watchdog.expect_quick_answer(now)
+        # Between transactions it may wait in a pooler's queue, for as long as that takes.
+        if execution.was_in_block or not self._backend.is_pooled():
+            self._watchdog.expect_quick_answer(now)
 
     def sync(self, execution: Execution, purpose: Purpose) -> None:
         self._queue.send(messages.SYNC, b"S", execution, purpose)
@@ -226,6 +244,16 @@ class Sender:
     def _watch_if_first(self, execution: Execution) -> None:
         if self._queue.is_empty():
             self._watchdog.watch(execution, execution.job.start_time or execution.sent_at)
+
+    def _carry_unnamed(self, execution: Execution, data: bytes) -> None:
+        """The Sync that ends a failed attempt gives back the backend that has the statement."""
+        job, request = execution.job, execution.job.request
+        if request.parses == b"" and request.binds is None:
+            self._unnamed, self._unnamed_parse = job.prepared, data[: 1 + length_at(data, 1)]
+        elif request.replaces_unnamed():
+            self._unnamed, self._unnamed_parse = None, b""
+        elif execution.attempt is not None and job.prepared is self._unnamed:
+            self._queue.send(self._unnamed_parse, b"P", execution, Purpose.PARSE_AGAIN)
 
     def _send_ahead(self, execution: Execution, sql: Sql, request: Request) -> None:
         if request.type is RequestType.QUERY:

@@ -1,0 +1,59 @@
+"""Behind a transaction pooler, on a fake clock."""
+
+from pgdeadline.policy.rule import Mode
+from tests.session.rig import Rig
+from tests.support import wire
+from tests.support.wire import FLUSH, SYNC, extended, query
+
+TIMED = "/*timeout='50ms'*/ "
+WRITE = "INSERT INTO t SELECT work(1, 0)"
+SOLITARY = TIMED + "ALTER EXTENSION solitary(2, 0)"
+
+
+def test_ddl_that_runs_out_in_the_queue_is_not_told_of_our_transaction():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 0.2
+    assert rig.query(SOLITARY).sqlstates == ["57014"]
+
+
+def test_a_retry_takes_its_unnamed_statement_to_the_next_backend():
+    rig = Rig(pooled=True)
+    rig.ask(wire.parse(SOLITARY) + FLUSH, until="1")
+    assert rig.ask(wire.bind() + wire.execute() + SYNC).kinds == "2CZ"
+
+
+def test_a_retry_may_use_the_name_of_its_skipped_parse():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.server.may_call = False
+    batch = wire.parse(TIMED + WRITE, "a") + wire.bind(statement="a") + wire.execute() + SYNC
+    assert rig.ask(batch).kinds == "12CZ"
+
+
+def test_a_chain_after_an_idle_rollback_may_wait_for_its_backend():
+    rig = Rig(pooled=True)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    rig.queue_delay = 2
+    rig.query("ROLLBACK AND CHAIN")
+    assert rig.query(WRITE).kinds == "CZ"
+
+
+def test_a_rolled_back_transaction_can_be_ended_without_flush():
+    rig = Rig(pooled=True, ignores_flush=True)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    assert rig.ask(extended("ROLLBACK") + SYNC).kinds == "12nCZ"
+
+
+def test_a_timed_begin_does_not_wait_for_ever_for_a_flush():
+    rig = Rig(pooled=True, ignores_flush=True)
+    assert rig.ask(extended(WRITE) + query(TIMED + "BEGIN")).kinds == "12nCCZ"
+
+
+def test_an_observe_only_session_ends_at_terminate_without_flush():
+    rig = Rig({"mode": Mode.OBSERVE}, pooled=True, ignores_flush=True)
+    rig.send(extended(WRITE) + wire.TERMINATE)
+    rig.wait(1)
+    assert rig.server.exited
