@@ -3,7 +3,6 @@
 import pytest
 
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, simple, takes, timeout, unnamed
-from tests.faults.helpers import assert_unknown
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
 from tests.support.wait import wait_until
@@ -59,11 +58,11 @@ def test_budgets_survive_a_change_of_backend(pooled, pooler, server, log_in, ask
 def test_time_in_the_queue_counts(pooled, server, log_in, table, flight):
     holder, client = log_in(pooled), log_in(pooled)
     holder.run("BEGIN")
-    with takes(0.1):
+    with takes(0.099):  # with less than the floor left, it is refused
         client.send(flight(timeout("100ms") + f"INSERT INTO {table} VALUES (1)"))
-        assert_unknown(client.until_closed())  # PgBouncer drops cancels for a waiting client
+        assert_timed_out(client.until())
     assert holder.query("COMMIT").commands == ["COMMIT"]
-    assert holder.value(f"SELECT count(*) FROM {table}") == "0"
+    assert client.value(f"SELECT count(*) FROM {table}") == "0"
 
 
 @both_flights

@@ -80,6 +80,12 @@ def question(rig):
     rig.send(query(TIMED + WORK))
 
 
+def pooler(rig):
+    rig.query(TIMED + WORK)
+    rig.queue_delay = 0.1
+    rig.send(query(TIMED + WORK))
+
+
 def backoff(rig):
     rig.reload(lock_retry=LockRetry())
     rig.server.locked_until = rig.now + 0.05
@@ -102,6 +108,7 @@ FORCED_BY = {
     Reason.CANCEL: cancel,
     Reason.SLOT: slot,
     Reason.QUESTION: question,
+    Reason.POOLER: pooler,
     Reason.BACKOFF: backoff,
 }
 

@@ -11,6 +11,7 @@ from pgdeadline.session.tally import Tally
 from pgdeadline.wire import quick
 
 MAX_PID: Final = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
+_FLUSH_TRIES: Final = 3
 
 
 class UpstreamTraits:
@@ -20,12 +21,32 @@ class UpstreamTraits:
         self._makes_up_keys = False
         self._honours_flush = False
         self._allows_blocks = True
+        self._answers_reservations = False
+        self._unanswered = 0
+        self._reserve_again_at = 0.0
 
     def is_known_to_honour_flush(self) -> bool:
         return self._honours_flush
 
     def allows_blocks(self) -> bool:
         return self._allows_blocks
+
+    def takes_reservations(self, now: float) -> bool:
+        """Poolers that make up random keys queue their clients, PgBouncer above all."""
+        return self._makes_up_keys and self._reserve_again_at <= now
+
+    def answers_reservations(self) -> bool:
+        return self._answers_reservations
+
+    def note_reservation_answered(self) -> None:
+        self._answers_reservations, self._reserve_again_at = True, 0.0
+
+    def note_reservation_unanswered(self, now: float) -> None:
+        """It ignores Flush or its queue is long. After a few times we ask less and less often."""
+        if self._reserve_again_at <= now and not self._answers_reservations:
+            self._unanswered += 1
+            if self._unanswered >= _FLUSH_TRIES:
+                self._reserve_again_at = now + 2.0 ** min(self._unanswered, 12)
 
     def note_flush_honoured(self) -> None:
         self._honours_flush = True

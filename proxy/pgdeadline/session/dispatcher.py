@@ -145,9 +145,8 @@ class Dispatcher:
         job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_tickets(), now)
         decision = overdue or self._scheduler.decide(job, now)
         while isinstance(decision, Hold):
-            if decision.reason is not Reason.SLOT or not admission.must_ask_for(job):
+            if not self._start_waiting(decision, job, now):
                 return self._hold(decision, job, now)
-            admission.ask(job, now)
             decision = self._scheduler.decide(job, now)
         self._warn_of_tag(job)
         if isinstance(decision, Failure):
@@ -163,13 +162,22 @@ class Dispatcher:
             self._queue.flush()  # seeing each reply as it happens tells us whose timer runs
         self._sender.send(job, data, injection, self._waiting.retry(), now)
 
+    def _start_waiting(self, hold: Hold, job: Job, now: float) -> bool:
+        """Asks for what the request lacks. If that was not yet asked for, it is decided anew."""
+        if hold.reason is Reason.SLOT and self._admission.must_ask_for(job):
+            self._admission.ask(job, now)
+            return True
+        if hold.question is not None:
+            self._waiting.hold(hold, job, now)
+            self._sender.ask(job, hold.question, now)
+            return self._backend.is_pooled()
+        return hold.reason is Reason.POOLER and self._sender.reserve_backend(job, now)
+
     def _hold(self, hold: Hold, job: Job | None, now: float) -> bool:
-        """Also starts whatever will end the wait."""
+        """Also has the server send the replies that the request is waiting for."""
         queue, last = self._queue, self._queue.last()
         self._waiting.hold(hold, job, now)
-        if job is not None and hold.question is not None:
-            self._sender.ask(job, hold.question, now)
-        elif last is not None and last.purpose is None and not last.is_synced():
+        if last is not None and last.purpose is None and not last.is_synced():
             # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
             earlier = last.subject.job
             plain = not (earlier.statement.copy_in or earlier.observe_only)
@@ -200,8 +208,6 @@ class Dispatcher:
         syncs = request.synced and not request.simple
         if syncs and self._watchdog.is_cancel_in_flight():
             return self._hold(Hold(Reason.CANCEL), None, now)
-        if syncs and self._state.batch() is Batch.REFUSED and not self._queue.is_empty():
-            return self._hold(Hold(Reason.OWN_REQUEST), None, now)
         if self._state.batch() is Batch.FAILED:
             self._ignore(request, data.removesuffix(messages.SYNC) if syncs else data)
         if syncs:

@@ -192,6 +192,6 @@ class Ending:
                 execution.job, execution.outcome or outcome, started, now, sqlstate
             )
             started = now
-        if held is not None and self._queue.is_empty() and self._waiting.is_on_proxy():
+        if held is not None and self._running() is NO_JOB and self._waiting.is_on_proxy():
             self._reporter.count(held, outcome, held.start_time, now, sqlstate)
         self._reporter.stop_counting()

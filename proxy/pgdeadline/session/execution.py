@@ -23,6 +23,7 @@ class Purpose(Enum):
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
     SYNC = auto()  # has the server send the replies that we are waiting for
+    RESERVE = auto()  # waits in a pooler's queue in place of a timed statement
     CATCH_LATE_TIMER = auto()  # which fired as a statement ended, and would fail the next
     RECOUNT_SYNCS = auto()  # after a failed COPY
     CLOSE_UNNAMED = auto()
@@ -68,6 +69,7 @@ class Execution:
 
     # Sender fills these in. Nothing changes them after that.
     own_purpose: Purpose | None = None  # set if none of the client's messages is part of it
+    waits_for_pooler: bool = False  # it is ours alone, and no transaction depends on it
     injection: Injection = NO_INJECTION
     last_statement: "Execution | None" = None  # for a Close or Sync: the one that it follows
     in_timed_batch: bool = False  # it, or an unanswered one before it, has a budget or our SQL

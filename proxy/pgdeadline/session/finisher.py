@@ -21,9 +21,10 @@ from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.session.reporter import Reporter
+from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.sender import Sender
 from pgdeadline.session.tally import ERROR, OK
-from pgdeadline.session.waiting import Waiting
+from pgdeadline.session.waiting import Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import messages, quick
@@ -49,6 +50,7 @@ class Finisher:
         parameters: Parameters,
         budgets: Budgets,
         injector: TimeoutInjector,
+        reservation: Reservation,
         watchdog: Watchdog,
         blame: Blame,
         aborted: AbortedTransaction,
@@ -66,6 +68,7 @@ class Finisher:
         self._parameters = parameters
         self._budgets = budgets
         self._injector = injector
+        self._reservation = reservation
         self._watchdog = watchdog
         self._blame = blame
         self._aborted = aborted
@@ -202,6 +205,13 @@ class Finisher:
     def _finish_own(self, execution: Execution, purpose: Purpose, now: float) -> None:
         """Raises ProtocolError."""
         failed = execution.outcome != OK
+        if purpose is Purpose.SYNC:
+            return
+        if purpose is Purpose.RESERVE:
+            self._reservation.note_answered()
+            if self._waiting.reason() is not Reason.POOLER:
+                self._sender.release_backend(now)
+            return
         if purpose is Purpose.ROLL_BACK or purpose is Purpose.BEGIN_AGAIN:
             if execution.status != (IDLE if purpose is Purpose.ROLL_BACK else IN_BLOCK):
                 why = "the transaction could not be rolled back"

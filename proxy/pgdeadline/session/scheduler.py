@@ -21,6 +21,7 @@ from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.session.opt_out import sets_timeout
+from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.tally import CLIENT_CANCEL, ERROR, EXPIRED
 from pgdeadline.session.waiting import Hold, Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
@@ -45,6 +46,7 @@ class Scheduler:
         budgets: Budgets,
         injector: TimeoutInjector,
         admission: Admission,
+        reservation: Reservation,
         watchdog: Watchdog,
         waiting: Waiting,
     ) -> None:
@@ -56,6 +58,7 @@ class Scheduler:
         self._budgets = budgets
         self._injector = injector
         self._admission = admission
+        self._reservation = reservation
         self._watchdog = watchdog
         self._waiting = waiting
 
@@ -71,16 +74,24 @@ class Scheduler:
         if retry is not None and now < retry.at and queue.is_empty():
             return Hold(Reason.BACKOFF, retry.at)
         needs_slot = self._admission.is_needed_by(job)
-        reason = self._reason_to_wait(job, needs_slot)
+        in_pooler = self._is_waiting_for_pooler()
+        reason = None if in_pooler else self._reason_to_wait(job, needs_slot, now)
         if reason is not None and now < self._stops_waiting_at(job, now):
             return self._hold_for_replies(reason, job, now)
         if needs_slot and not self._admission.has_slots_for(job):
             return Hold(Reason.SLOT, min(self._admission.gives_up_at(), _expiry(job)))
+        if in_pooler:
+            return Hold(Reason.POOLER, min(self._reservation.sync_at(), _expiry(job)))
 
         # One that goes before its turn has only our timer, as its limits would be out of date.
         set_limits = reason is None and (retry is None or not retry.without_limits)
         injection = self._injector.plan(job, left, set_limits)
         if queue.is_empty():
+            # A question gives the backend back, so it goes first. But we must learn whether Flush
+            # is answered while the pooler's queue is still short.
+            asks_first = injection.goes_alone and self._backend.upstream.answers_reservations()
+            if not asks_first and self._reservation.is_needed_by(job, now):
+                return Hold(Reason.POOLER)
             return Hold(Reason.QUESTION, inf, injection) if injection.goes_alone else injection
         needs_answer = injection.goes_alone or self._injector.needs_unread_row(injection)
         if needs_answer and now < self._stops_waiting_at(job, now):
@@ -92,10 +103,14 @@ class Scheduler:
     def _may_refuse_now(self) -> bool:
         """An earlier batch may yet end the transaction, and a COPY takes no failing statement."""
         last = self._queue.last()
-        return last is None or not (
-            self._queue.owes_ready()
-            or self._is_behind_own_request()
-            or last.subject.job.statement.copy_in
+        return (
+            last is None
+            or last.subject.waits_for_pooler
+            or not (
+                self._queue.owes_ready()
+                or self._is_behind_own_request()
+                or last.subject.job.statement.copy_in
+            )
         )
 
     def _refusal(self, job: Job, left: float, now: float) -> Failure | None:
@@ -161,6 +176,10 @@ class Scheduler:
             and (earlier is None or earlier.due == inf or job.starts_by_ending_transaction())
         )
 
+    def _is_waiting_for_pooler(self) -> bool:
+        last = self._queue.last()
+        return last is not None and last.subject.waits_for_pooler
+
     def _is_behind_own_request(self) -> bool:
         last = self._queue.last()
         return last is not None and (
@@ -168,7 +187,7 @@ class Scheduler:
             or (last.purpose is not None and last.purpose is not Purpose.END_WRAPPER)
         )
 
-    def _reason_to_wait(self, job: Job, needs_slot: bool) -> Reason | None:
+    def _reason_to_wait(self, job: Job, needs_slot: bool, now: float) -> Reason | None:
         queue = self._queue
         exchange = queue.last()
         if exchange is None:
@@ -199,7 +218,16 @@ class Scheduler:
             return Reason.ANSWER_IN_ORDER
         if queue.owes_ready():
             return self._reason_behind_batch(job)
+        if job.budget is not None and self._is_batch_in_pooler(now):
+            return None if job.statement is NO_STATEMENT else Reason.BUDGET
         return self._reason_within_batch(last, job)
+
+    def _is_batch_in_pooler(self, now: float) -> bool:
+        """Whether it began without a reservation, and has had no answer to show a backend."""
+        first = self._queue.first()
+        if first is None or first.subject.was_in_block or first.subject.job.budget is not None:
+            return False
+        return not first.subject.was_in_batch and self._reservation.would_queue(now)
 
     def _may_change_meaning(self, last: Execution, job: Job) -> bool:
         earlier, between_batches = last.job.statement, self._queue.owes_ready()

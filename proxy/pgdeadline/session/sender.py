@@ -31,6 +31,7 @@ from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB, Job
 from pgdeadline.session.limit_sql import LOCK
 from pgdeadline.session.reporter import Reporter
+from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import messages, quick
@@ -54,6 +55,7 @@ class Sender:
         parameters: Parameters,
         budgets: Budgets,
         injector: TimeoutInjector,
+        reservation: Reservation,
         watchdog: Watchdog,
         aborted: AbortedTransaction,
         idle: IdleTimers,
@@ -68,6 +70,7 @@ class Sender:
         self._parameters = parameters
         self._budgets = budgets
         self._injector = injector
+        self._reservation = reservation
         self._watchdog = watchdog
         self._aborted = aborted
         self._idle = idle
@@ -85,6 +88,7 @@ class Sender:
         self, job: Job, data: bytes, injection: Injection, attempt: Retry | None, now: float
     ) -> None:
         queue, state, request = self._queue, self._state, job.request
+        self._reservation.end()
         self._commit_in_flight = job.is_commit() or self.may_be_committing()
         execution = self._execution(job, injection, now)
         if job.request.executes:
@@ -134,6 +138,7 @@ class Sender:
         """Fails a request without running it, just as an error from the server would have."""
         state, request = self._state, job.request
         self._injector.note_sent(NO_INJECTION)
+        self.release_backend(now)
         # One that starts with COMMIT has the limits of the next transaction, which never begins.
         joins = request.executes and not job.starts_by_ending_transaction()
         if state.in_block() and joins and self._queue.is_empty():
@@ -187,6 +192,9 @@ class Sender:
         assert sql is not None
         execution = self._execution(job, injection, now)
         execution.own_purpose = injection.purpose
+        between_transactions = not (execution.was_in_block or execution.was_in_batch)
+        execution.waits_for_pooler = between_transactions and self._backend.is_pooled()
+        self._reservation.end()
         self._watch_if_first(execution)
         self._note_injection(injection)
         as_query = job.request.type is RequestType.QUERY
@@ -194,6 +202,25 @@ class Sender:
             self._send_query(execution, sql, injection.purpose)
         else:
             self._send_alone(execution, sql, injection.purpose, state.is_sync_harmless())
+
+    def reserve_backend(self, job: Job, now: float) -> bool:
+        """Starts or goes on with the wait for a pooler's backend. False if it sent nothing."""
+        last = self._queue.last()
+        if last is None and job.budget is not None:
+            self._send_to_pooler(own_sql.CLOSE_OWN_PORTAL, b"C", Purpose.RESERVE, now)
+            self._queue.flush()
+            self._reservation.note_queued(job.budget.left(job.start_time, now), now)
+        elif last is not None and self._reservation.sync_at() <= now:
+            self._queue.send(messages.SYNC, b"S", last.subject, Purpose.SYNC)
+            self._reservation.note_synced(now)
+        else:
+            return False
+        return True
+
+    def release_backend(self, now: float) -> None:
+        """Gives back one that was reserved for a request that is not going to be sent."""
+        if self._reservation.end():
+            self._send_to_pooler(messages.SYNC, b"S", Purpose.SYNC, now)
 
     def send_own(self, sql: Sql, purpose: Purpose, now: float) -> None:
         """Transaction control that no request is waiting for. It ends the client's open batch."""
@@ -240,6 +267,13 @@ class Sender:
             or (last is not None and last.subject.in_timed_batch)
         )
         return execution
+
+    def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
+        """The client's batch is left as it is, since it may be answered meanwhile."""
+        execution = self._execution(NO_JOB, NO_INJECTION, now)
+        execution.own_purpose, execution.waits_for_pooler = purpose, True
+        self._watch_if_first(execution)
+        self._queue.send(data, kinds, execution, purpose)
 
     def _watch_if_first(self, execution: Execution) -> None:
         if self._queue.is_empty():

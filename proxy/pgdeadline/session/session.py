@@ -31,6 +31,7 @@ from pgdeadline.session.finisher import Finisher
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.reporter import Event, Reporter, Stopped, due_time
+from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.responder import Responder
 from pgdeadline.session.rollback import IdleRollback
 from pgdeadline.session.scheduler import Scheduler
@@ -72,6 +73,7 @@ class Session:
         budgets = self._budgets = Budgets(context, startup, state, names, parameters)
         injector = TimeoutInjector(state, backend)
         admission = self._admission = Admission(context, state)
+        reservation = Reservation(backend, state)
         watchdog = self._watchdog = Watchdog(context, backend, queue)
         waiting = self._waiting = Waiting()
         aborted = AbortedTransaction()
@@ -81,11 +83,12 @@ class Session:
         ending = self._ending = Ending(context, backend, queue, stream, watchdog, waiting, reporter)
         # The steps of a request, which work through those.
         scheduler = Scheduler(
-            context, backend, queue, state, names, budgets, injector, admission, watchdog, waiting
-        )
+            context, backend, queue, state, names, budgets, injector, admission, reservation,
+            watchdog, waiting,
+        )  # fmt: skip
         sender = self._sender = Sender(
             context, backend, queue, stream, state, names, parameters, budgets, injector,
-            watchdog, aborted, idle, reporter,
+            reservation, watchdog, aborted, idle, reporter,
         )  # fmt: skip
         rollback = self._rollback = IdleRollback(
             context, reader, queue, stream, state, names, budgets, admission, aborted, idle,
@@ -96,8 +99,8 @@ class Session:
             aborted, idle, waiting, scheduler, sender, rollback, ending,
         )  # fmt: skip
         finisher = Finisher(
-            backend, queue, stream, state, names, parameters, budgets, injector, watchdog, blame,
-            aborted, idle, waiting, sender, reporter, ending,
+            backend, queue, stream, state, names, parameters, budgets, injector, reservation,
+            watchdog, blame, aborted, idle, waiting, sender, reporter, ending,
         )  # fmt: skip
         self._responder = Responder(
             context, backend, reader, queue, stream, state, names, parameters, budgets, injector,
@@ -275,8 +278,9 @@ class Session:
 
     def has_only_unsent_work(self) -> bool:
         """Then a client's cancel ends here. In Postgres it could only hit a later statement."""
-        waiting = self._waiting
-        return waiting.retry() is not None or (waiting.job() is not None and self._queue.is_empty())
+        first = self._queue.first()
+        unsent = first is None or first.subject.waits_for_pooler
+        return self._waiting.retry() is not None or (unsent and self._waiting.job() is not None)
 
     def running(self) -> RunningStatement | None:
         first = self._queue.first()

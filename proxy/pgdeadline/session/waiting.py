@@ -27,10 +27,11 @@ class Reason(Enum):
     # It waits on the proxy alone, which counts against its timeout.
     SLOT = auto()
     QUESTION = auto()  # we must ask the server something first
+    POOLER = auto()  # it has yet to assign a backend
     BACKOFF = auto()  # before a retry
 
 
-_ON_THE_PROXY: Final = (Reason.SLOT, Reason.QUESTION, Reason.BACKOFF)
+_ON_THE_PROXY: Final = (Reason.SLOT, Reason.QUESTION, Reason.POOLER, Reason.BACKOFF)
 
 
 class Hold:
@@ -87,7 +88,8 @@ class Waiting:
 
     def note_refusal(self, failure: Failure) -> None:
         """It will get this error and not run."""
-        self._refusal = self._refusal or failure
+        if self._job is not None and self._refusal is None:
+            self._refusal = failure
 
     def send_again(self, retry: Retry, job: Job, started: float) -> None:
         self.clear()

@@ -101,7 +101,9 @@ class Watchdog:
         if self._cancel is not Cancel.IN_FLIGHT:
             self._cancel, self._give_up_at = Cancel.NONE, inf
         budget = None if execution is None else execution.job.budget
-        if execution is None or budget is None or execution.refusal is not None:
+        if execution is None or budget is None:
+            return
+        if execution.refusal is not None or execution.waits_for_pooler:
             return
         # Like the server's own timer, a `timeout` starts once the message has been uploaded.
         self._uploading = execution.job.request.streams and not self._is_uploaded(execution)
