@@ -210,10 +210,10 @@ def _time(allowance, transaction, start, rules):
 
 def _time_commit(allowance, cancel_grace):
     """A Sync that commits is timed like the statements before it."""
-    batch = [each for each in allowance.earlier_in_batch if each.request.executes]
+    batch = [each for each in allowance.earlier_in_batch if each.request.text]
     if batch and allowance.request.status in ("I", "") and allowance.in_transaction:
         last, turn = batch[-1], allowance.turn
         allowance.earliest = min(each.earliest for each in allowance.earlier_in_batch)
-        if last.latest < inf and last.leaves_open is not None:
+        if last.latest < inf and last.leaves_open is not None and last.request.executes:
             due = max(last.leaves_open.latest_end(), turn + cancel_grace)
             allowance.latest = min(turn + last.timeout, due)

@@ -156,8 +156,9 @@ class Lateness:
         bound = min(bound, start + self.context.give_up_after + slack)
         assert rig.ended_at <= bound, f"the session outlives its client until {rig.ended_at}"
         clean_up = {each.request.number for each in self.allowances if each.is_clean_up}
+        stubborn = {work.request for work in works if "stubborn" in work.sql}
         for work in works:
-            if "stubborn" in work.sql or work.request in clean_up:
+            if work.request in stubborn | clean_up:
                 continue
             if self.pooler:
                 # It forgets the key with the link, which the proxy drops after three cancels.
