@@ -168,3 +168,13 @@ def test_a_block_that_got_no_slot_needs_one_after_a_chain():
     for _ in range(2):
         rig.query("ROLLBACK AND CHAIN")
         assert rig.query(WRITE).sqlstates == ["53000"]
+
+
+def test_a_block_whose_rollback_is_skipped_keeps_its_limits():
+    for failing in (extended("ROLLBACK TO s"), wire.parse("pgdeadline", "a")):
+        rig = Rig({"idle_in_transaction": 0.3})
+        rig.query("BEGIN")
+        rig.send(failing + extended("ROLLBACK") + SYNC + SYNC)
+        assert rig.wait(0.1).status == "E"
+        rig.wait(0.3)
+        assert rig.server.status == "I"

@@ -213,10 +213,12 @@ class Scheduler:
         earlier, between_batches = last.job.statement, self._queue.owes_ready()
         if between_batches and self._names.is_unsettled(job.request):
             return True
-        if not last.job.request.executes:
-            return False
         # If it fails short of its COMMIT or ROLLBACK, the transaction and its limits go on.
         enforced = last.transaction is not None and last.transaction.enforced()
+        if enforced and last.has_failed():
+            return True
+        if not last.job.request.executes:
+            return False
         if job.statement is NO_STATEMENT:
             return earlier.ends_transaction and enforced and between_batches
         if earlier.ends_transaction and enforced:

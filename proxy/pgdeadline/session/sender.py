@@ -86,9 +86,8 @@ class Sender:
         queue, state, request = self._queue, self._state, job.request
         self._commit_in_flight = job.is_commit() or self.may_be_committing()
         execution = self._execution(job, injection, now)
-        if job.request.executes:
-            ends = job.starts_by_ending_transaction()
-            execution.transaction = self._budgets.transaction() if ends else job.transaction
+        has_own = request.executes and not job.starts_by_ending_transaction()
+        execution.transaction = job.transaction if has_own else self._budgets.transaction()
         if retries.is_worth_keeping(execution, len(data)) and not state.has_work():
             execution.data, execution.lone_begin = data, state.lone_begin()
             execution.rows_before = self._stream.rows_passed()
