@@ -178,3 +178,12 @@ def test_a_block_whose_rollback_is_skipped_keeps_its_limits():
         assert rig.wait(0.1).status == "E"
         rig.wait(0.3)
         assert rig.server.status == "I"
+
+
+def test_no_block_is_chained_to_a_commit_that_our_sql_has_failed():
+    rig = Rig({"lock": 0.04})
+    rig.query("BEGIN")
+    rig.query(WRITE)
+    rig.server.may_call = False
+    replies = rig.query("COMMIT AND CHAIN")
+    assert (replies.sqlstates, replies.status) == (["42501"], "E")

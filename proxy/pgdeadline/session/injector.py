@@ -98,11 +98,12 @@ class TimeoutInjector:
         else:
             injection = self._set_local(limit_sql.rounded(wanted), self._shown, wraps)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
+        goes_on = len(statement.commands) > 1 or statement.in_block_after is True
         injection.goes_alone = (
             job.request.simple
             and injection.sql is not None
             and not injection.wraps
-            and (not state.in_block() or (first is Command.COMMIT and len(statement.commands) > 1))
+            and (not state.in_block() or (first is Command.COMMIT and goes_on))
         )
         return injection
 
