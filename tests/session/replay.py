@@ -113,9 +113,12 @@ def _gist(replies):
 
 def _outwaited_its_retry(rig, entry):
     """A long wait in a pooler's queue looks like an ignored Flush, so the batch is sent on."""
-    waits = rig.pooler.waits if rig.pooler and entry.message.kind == "E" else []
-    long = [end for start, end in waits if end - start > rig.context.give_up_after]
-    return any(entry.sent <= end <= entry.answered for end in long)
+    for start, end in rig.pooler.waits if rig.pooler and entry.message.kind == "E" else []:
+        cancels = sum(start <= cancel.landed <= end for cancel in rig.cancels)
+        is_long = end - start > rig.context.give_up_after or cancels >= 2
+        if is_long and entry.sent <= end <= entry.answered:
+            return True
+    return False
 
 
 def compare_with_direct(rig, ledger):
