@@ -91,9 +91,8 @@ class Sender:
         self._reservation.end()
         self._commit_in_flight = job.is_commit() or self.may_be_committing()
         execution = self._execution(job, injection, now)
-        if job.request.executes:
-            ends = job.starts_by_ending_transaction()
-            execution.transaction = self._budgets.transaction() if ends else job.transaction
+        has_own = request.executes and not job.starts_by_ending_transaction()
+        execution.transaction = job.transaction if has_own else self._budgets.transaction()
         if retries.is_worth_keeping(execution, len(data)) and not state.has_work():
             execution.data, execution.lone_begin = data, state.lone_begin()
             execution.rows_before = self._stream.rows_passed()
