@@ -1,5 +1,5 @@
 """Numbered writes with budgets near their run time, with disconnects and cancels, through the
-proxy to a scratch Postgres.
+proxy to a scratch Postgres: directly, with TLS on both legs, over a slow link, and by PgBouncer.
 
 It fails unless every acknowledged write is stored once, none that failed is stored, no transaction
 is stored in part, nothing untimed is stopped, no backend outlives its client, and the proxy's
@@ -10,7 +10,7 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.soak.soak import soak
+from tests.soak.soak import SETUPS, soak
 from tests.soak.writer import ACKNOWLEDGED, FAILED, UNKNOWN
 
 
@@ -22,15 +22,25 @@ def positive(text):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--writes", type=positive, default=100_000, help="that have a budget")
+    parser.add_argument(
+        "--writes",
+        type=positive,
+        default=100_000,
+        help="that have a budget; a quarter as many unless direct",
+    )
     parser.add_argument("--clients", type=positive, default=16)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--postgres", default="system", help="a major version, such as 18")
+    parser.add_argument("--setup", choices=SETUPS, nargs="+", default=SETUPS)
     options = parser.parse_args()
-    result = soak(options.postgres, options.writes, options.clients, options.seed)
+    return max([run(setup, options) for setup in options.setup])
 
+
+def run(setup, options):
+    writes = options.writes if setup == "direct" else options.writes // 4
+    result = soak(options.postgres, writes, options.clients, options.seed, setup)
     print(
-        f"Postgres {result.major}, seed {options.seed}: {result.timed_writes:,} writes with a"
+        f"\n{setup}, Postgres {result.major}, seed {options.seed}: {result.timed_writes:,} writes with a"
         f" budget, {result.writes.total():,} in all, in {result.seconds:.0f} s\n"
     )
     outcomes = (ACKNOWLEDGED, FAILED, UNKNOWN)

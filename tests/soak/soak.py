@@ -1,18 +1,26 @@
 """Runs the writers, then compares what they were told with what Postgres holds."""
 
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.soak.memory import megabytes
 from tests.soak.writer import ACKNOWLEDGED, FAILED, SCHEMA, USER, Writer
+from tests.support.link import SlowLink
+from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
+from tests.support.tls import Pair
 from tests.support.wait import wait_until
 
-SETTINGS = {"ssl": "off", "shared_preload_libraries": ""}
+SETUPS = ("direct", "tls", "slow-link", "pgbouncer")
+SETTINGS = {"shared_preload_libraries": ""}
+ROUND_TRIP = 0.02
 BYSTANDERS = 2
 MAX_GROWTH = 4  # MB, from a quarter of the way to the end
 
@@ -28,19 +36,34 @@ class Result:
     violations: list
 
 
-def soak(version, writes, clients, seed):
-    with (
-        Postgres(version, SETTINGS) as postgres,
-        # A busy machine must not pass for a silent server: here any lost connection is a fault.
-        Proxy(postgres.url(sslmode="disable"), "--give-up-after", "10s") as proxy,
-    ):
+@contextmanager
+def _proxy(setup, postgres, clients):
+    """With default settings: the server is healthy, so any lost connection is a fault."""
+    with ExitStack() as stack:
+        upstream, flags = postgres.url(sslmode="disable"), ()
+        if setup == "tls":
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            upstream, flags = postgres.url(sslmode="require"), Pair(folder).flags
+        elif setup == "slow-link":
+            upstream = stack.enter_context(SlowLink(postgres, ROUND_TRIP)).url(sslmode="require")
+        elif setup == "pgbouncer":
+            pooler = PgBouncer(postgres, "transaction", clients // 2, auth_type="trust")
+            upstream = stack.enter_context(pooler).url(sslmode="disable")
+        yield stack.enter_context(Proxy(upstream, *flags))
+
+
+def soak(version, writes, clients, seed, setup="direct"):
+    with Postgres(version, SETTINGS) as postgres, _proxy(setup, postgres, clients) as proxy:
         postgres.sql(SCHEMA)
-        writers = [Writer(proxy, f"{seed}/{n}", n * 10**9) for n in range(clients + BYSTANDERS)]
+        writers = [
+            Writer(proxy, f"{seed}/{n}", n * 10**9, tls=setup == "tls")
+            for n in range(clients + BYSTANDERS)
+        ]
         started = time.monotonic()
         memory = _run(proxy, writers[:clients], writers[clients:], writes)
         seconds = time.monotonic() - started
         violations = [violation for writer in writers for violation in writer.violations]
-        violations += _left_behind(postgres)
+        violations += _left_behind(postgres, pooled=setup == "pgbouncer")
         stored = Counter(number for (number,) in postgres.sql("SELECT number FROM writes"))
     transactions = [transaction for writer in writers for transaction in writer.transactions]
     violations += untruths(transactions, stored)
@@ -71,10 +94,10 @@ def _run(proxy, writers, bystanders, writes):
     return memory
 
 
-def _left_behind(postgres):
+def _left_behind(postgres, pooled):
     def backends():
         sql = "SELECT pid, state, query FROM pg_stat_activity WHERE usename = %s"
-        return postgres.sql(sql, [USER])
+        return [row for row in postgres.sql(sql, [USER]) if not (pooled and row[1] == "idle")]
 
     try:
         wait_until(lambda: not backends(), 5)

@@ -2,12 +2,14 @@ from collections import Counter
 
 import pytest
 
-from tests.soak.soak import soak, untruths
+from tests.soak.soak import SETUPS, soak, untruths
 from tests.soak.writer import ACKNOWLEDGED, FAILED, UNKNOWN, Transaction
 
 
-def test_a_short_soak_keeps_the_promises():
-    result = soak("system", writes=1000, clients=6, seed=1)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_short_soak_keeps_the_promises(setup):
+    writes = 200 if setup == "slow-link" else 1000
+    result = soak("system", writes, clients=6, seed=1, setup=setup)
     assert result.violations == []
     assert {told for _, told in result.writes} >= {ACKNOWLEDGED, FAILED}
 

@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.support.wire import SYNC, bind, connect, execute, extended, parse, query
+from tests.support.tls import TlsClient
+from tests.support.wire import SYNC, Client, bind, close_statement, execute, extended, parse, query
 
 # No key, so that a statement that ran twice shows.
 SCHEMA = """
@@ -45,8 +46,8 @@ class Left(Exception):
 
 
 class Writer:
-    def __init__(self, server, seed, first_number):
-        self.server = server
+    def __init__(self, server, seed, first_number, tls=False):
+        self.server, self.tls = server, tls
         self.random = random.Random(seed)
         self.numbers = itertools.count(first_number)
         self.client = None
@@ -77,10 +78,13 @@ class Writer:
             self.close()
 
     def log_in(self):
-        self.client = connect(self.server.host, self.server.port, USER, database="postgres")
+        server = self.server
+        self.client = TlsClient(server) if self.tls else Client(server.host, server.port)
+        self.client.login(USER, database="postgres")
         sql = f"/*timeout='{PREPARED_BUDGET}s'*/ " + INSERT.format("$1::bigint", "$2::float8")
         # The Parse has that budget too.
-        while errors := self.client.ask(parse(sql, "write") + SYNC).sqlstates:
+        flight = close_statement("write") + parse(sql, "write") + SYNC
+        while errors := self.client.ask(flight).sqlstates:
             assert errors == ["57014"], errors
 
     def close(self):
