@@ -40,8 +40,8 @@ def run(setup, options):
     writes = options.writes if setup == "direct" else options.writes // 4
     result = soak(options.postgres, writes, options.clients, options.seed, setup)
     print(
-        f"\n{setup}, Postgres {result.major}, seed {options.seed}: {result.timed_writes:,} writes with a"
-        f" budget, {result.writes.total():,} in all, in {result.seconds:.0f} s\n"
+        f"\n{setup}, Postgres {result.major}, seed {options.seed}: {result.timed_writes:,} writes"
+        f" with a budget, {result.writes.total():,} in all, in {result.seconds:.0f} s\n"
     )
     outcomes = (ACKNOWLEDGED, FAILED, UNKNOWN)
     print(" " * 12 + "".join(f"{told:>14}" for told in outcomes))
