@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 import pytest
 
 from pgdeadline.net.connections import Connections, TooManyConnections
-from pgdeadline.policy.policies import Policies
+from pgdeadline.policy import globs
+from pgdeadline.policy.policies import MAX_CACHED_RULES, Policies
 from pgdeadline.policy.tenant import Tenant, TenantLimits
 
 
@@ -57,3 +58,31 @@ def test_connection_permits_follow_their_logins_to_a_new_tenant():
             await connections.admit("al", "shop")
 
     asyncio.run(play())
+
+
+@pytest.mark.parametrize("bits_per_group", [12, 8192])
+def test_routes_match_as_if_every_glob_were_tried(monkeypatch, bits_per_group):
+    monkeypatch.setattr(globs, "_BITS_PER_GROUP", bits_per_group)
+    monkeypatch.setattr(globs, "_PIECE_SIZES", (4, 2))
+    dice = random.Random(2)
+    parts = [*"aabé***?[]!", "aba", "[ab]", "[!a]", "[a-é]", "[]a]", "[a-]", "[b-a]", "[a-ba]"]
+    for _ in range(300):
+        routes = {"".join(dice.choices(parts, k=dice.randint(1, 5))): {} for _ in range(15)}
+        tenant = Tenant(routes=routes)
+        for _ in range(30):
+            route = "".join(dice.choices([*"aaabbé[]!-\n字", "aba"], k=dice.randint(0, 6)))
+            fitting = [glob for glob in routes if fnmatchcase(route, glob)]
+            best = max(fitting, key=lambda glob: len(glob) - glob.count("*"), default=None)
+            assert tenant.route_table(route) == (route if route in routes else best)
+
+
+def test_a_flood_of_routes_evicts_no_rule_that_is_in_use_or_another_tenants():
+    loud, quiet = Tenant("loud"), Tenant("quiet")
+    policies = Policies([loud, quiet])
+    theirs, in_use, unused = (policies.rule(*e) for e in ((quiet, "a"), (loud, "a"), (loud, "b")))
+    for number in range(MAX_CACHED_RULES + 1):
+        policies.rule(loud, str(number))
+        if number % 1000 == 0:
+            assert policies.rule(loud, "a") is in_use
+    assert policies.rule(quiet, "a") is theirs
+    assert policies.rule(loud, "b") is not unused

@@ -1,14 +1,18 @@
 """One loaded set of tenants: which a login belongs to, and the rule for each of its routes."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Final
 
-from pgdeadline.policy.rule import Rule
+from pgdeadline.policy.rule import Rule, Slots
 from pgdeadline.policy.tenant import Tenant, is_glob, rule_for
 
-MAX_CACHED_RULES: Final = 20_000  # past this the cache starts afresh
+# Past either limit, a login's tenant drops the rule of its own that has been unused for longest.
+MAX_CACHED_RULES: Final = 20_000
+MAX_RULES_PER_TENANT: Final = 4_000
+MIN_RULES_PER_TENANT: Final = 32  # it may keep these however many the others have
 _WILDCARDS: Final = re.compile(r"(?s)\[.*\]|[*?]")
 
 
@@ -19,9 +23,13 @@ class Policies:
         self.tenants: dict[str, Tenant] = {}
         self._by_user, self._by_database = _Index(), _Index()
         self._both_by_user, self._both_by_database = _Index(), _Index()
-        self._rules: dict[tuple[str, str, str | None], Rule] = {}
+        self.slots: dict[str, Slots] = {}  # of the tenants that have a `concurrency`
+        self._rules: dict[str, OrderedDict[tuple[str, str | None], Rule]] = {}
+        self._cached = 0
         for tenant in tenants:
             self.tenants[tenant.name] = tenant
+            if (slots := tenant.slots()) is not None:
+                self.slots[tenant.name] = slots
             both = tenant.users and tenant.databases
             (self._both_by_user if both else self._by_user).add(tenant.users, tenant)
             (self._both_by_database if both else self._by_database).add(tenant.databases, tenant)
@@ -51,15 +59,24 @@ class Policies:
         """The tenant that a tag adds, if the login may name it."""
         if tag is None or tag == login.name or not login.tenant_tags:
             return None
-        return self.tenants.get(tag) if _fits(tag, login.tenant_tags) else None
+        tenant = self.tenants.get(tag)
+        return tenant if tenant is not None and login.allows_tag(tag) else None
 
     def rule(self, login: Tenant, route: str, tag: str | None = None) -> Rule:
-        key = (login.name, route, tag)
-        rule = self._rules.get(key)
-        if rule is None:
-            if len(self._rules) >= MAX_CACHED_RULES:
-                self._rules.clear()
-            rule = self._rules[key] = rule_for(login, route, self.tagged(login, tag))
+        rules = self._rules.get(login.name)
+        if rules is None:
+            rules = self._rules[login.name] = OrderedDict()
+        key = (route, tag)
+        rule = rules.get(key)
+        if rule is not None:
+            rules.move_to_end(key)
+            return rule
+        full = self._cached >= MAX_CACHED_RULES
+        if len(rules) >= (MIN_RULES_PER_TENANT if full else MAX_RULES_PER_TENANT):
+            rules.popitem(last=False)
+        else:
+            self._cached += 1
+        rule = rules[key] = rule_for(login, route, self.tagged(login, tag))
         return rule
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from math import inf
 from typing import Any, Final
 
+from pgdeadline.policy.globs import Globs
 from pgdeadline.policy.rule import Mode, Rule, Slots
 
 # `mode` and the keys of [budget] that a table gives, as Rule's fields. The key `lock` gives both
@@ -43,6 +43,14 @@ class Tenant:
     routes: Mapping[str, Table] = field(default_factory=dict)
     limits: TenantLimits = TenantLimits()
     lock_retry: LockRetry | None = None
+    # Made with the tenant, so never on the event loop or again at a reload.
+    _route_globs: Globs = field(init=False, repr=False)
+    _tag_globs: Globs = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        routes = sorted(filter(is_glob, self.routes), key=lambda glob: glob.count("*") - len(glob))
+        object.__setattr__(self, "_route_globs", Globs(routes))
+        object.__setattr__(self, "_tag_globs", Globs(self.tenant_tags))
 
     @property
     def mode(self) -> Mode:
@@ -52,8 +60,17 @@ class Tenant:
         """The exact name, else the glob with the most literal characters, else the first."""
         if route in self.routes:
             return route
-        fitting = (glob for glob in self.routes if is_glob(glob) and fnmatchcase(route, glob))
-        return max(fitting, key=lambda glob: len(glob) - glob.count("*"), default=None)
+        return self._route_globs.first(route)
+
+    def allows_tag(self, tag: str) -> bool:
+        return tag in self.tenant_tags or self._tag_globs.first(tag) is not None
+
+    def slots(self) -> Slots | None:
+        limits = self.limits
+        if limits.concurrency is None:
+            return None
+        queue = inf if limits.queue is None else limits.queue
+        return Slots(self.name, limits.concurrency, queue, limits.queue_timeout)
 
 
 def is_glob(pattern: str) -> bool:
@@ -74,10 +91,7 @@ def rule_for(login: Tenant, route: str, tagged: Tenant | None) -> Rule:
         if tenant.lock_retry is not None:
             values["lock_attempts"] = tenant.lock_retry.attempts
             values["lock_backoff"] = tenant.lock_retry.backoff
-        limits = tenant.limits
-        if limits.concurrency is not None:
-            queue = inf if limits.queue is None else limits.queue
-            slots = Slots(tenant.name, limits.concurrency, queue, limits.queue_timeout)
+        if (slots := tenant.slots()) is not None:
             values["slots"] = (slots, *values.get("slots", ()))
     plain = (
         values["mode"] is Mode.ENFORCE
