@@ -165,15 +165,25 @@ def test_time_in_the_queue_is_charged(server, gated, log_in, request_of):
     assert written(server) == []
 
 
-def test_what_cannot_finish_is_shed_until_the_estimate_is_stale(server, log_in):
-    client, route = log_in(), "/*route='slow'*/ "
+def test_what_cannot_finish_is_shed_only_while_the_slots_are_taken(server, gated, log_in):
+    client, holder, route = log_in(), log_in(), "/*route='slow'*/ "
     for _ in range(3):
         client.run(route + "SELECT pg_sleep(0.15)")
     hurried = route + timeout("140ms") + INSERT
+    holding(holder)
     replies = client.query(hurried)
     assert_timed_out(replies)
     assert "recent runs" in replies.error["D"] and written(server) == []
-    wait_until(lambda: not client.query(hurried).errors)
+    holder.run("COMMIT")
+    wait_for(gated, in_use=0)
+    assert not client.query(hurried).errors
+
+
+def test_a_run_of_timeouts_refuses_nothing_after_it(log_in):
+    client = log_in("two")
+    for _ in range(32):
+        assert_timed_out(client.query(timeout("60ms") + SLEEP))
+    assert client.value(timeout("50ms") + "SELECT 1") == "1"
 
 
 def test_a_lasting_overload_still_finishes_work(log_in):
@@ -316,6 +326,37 @@ def test_a_reload_changes_concurrency(gated, policies, log_in):
     wait_for(gated, in_use=2, waiting=1)
     holders.pop().run("COMMIT")
     assert probes[1].until().value == "1"
+
+
+def test_a_reload_sets_the_limits_of_queued_work_and_of_older_sessions(
+    server, start_proxy, workers, tmp_path, log_in
+):
+    def reload(limits):
+        loads = proxy.log().count("reloaded the policies")
+        (tmp_path / "customer.toml").write_text(f"[limits]\n{limits}")
+        proxy.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: proxy.log().count("reloaded the policies") > loads)
+
+    write_policy(tmp_path, "one", "")
+    (tmp_path / "customer.toml").write_text("limits.concurrency = 50")
+    proxy = start_proxy(server, "--workers", workers, "--policies", tmp_path)
+    clients = [holding(log_in(proxy=proxy)) for _ in range(7)]  # these keep the first policies
+    tagged = query("/*tenant='customer'*/ SELECT 1")
+    reload("concurrency = 2")
+    for number, client in enumerate(clients[:5], 1):
+        client.send(tagged)
+        wait_for(proxy, concurrency=2, in_use=min(number, 2), waiting=max(0, number - 2))
+    reload("concurrency = 3\nqueue = 1")
+    assert clients[2].until().value == "1"
+    assert "queue of 1 is full, at a concurrency of 3" in clients[4].until().error["D"]
+    reload('concurrency = 3\nqueue_timeout = "1ms"')
+    assert "queue_timeout of 1ms" in clients[3].until().error["D"]
+    reload("concurrency = 3")
+    clients[5].send(tagged)
+    wait_for(proxy, in_use=3, waiting=1)
+    reload("")
+    assert clients[5].until().value == clients[6].ask(tagged).value == "1"
+    assert json.loads(proxy.get("/status")[1])["gates"] == {}
 
 
 def test_a_drain_answers_what_is_queued(server, start_proxy, workers, policies, log_in):

@@ -24,6 +24,7 @@ def traffic(seed, load, tenant="a", budget=0.25, queue=inf, seconds=10):
 def play(arrivals):
     """Returns the tickets in order of admission, and those that finished on time."""
     gates, takes, order = Gates(), dict(arrivals), count()
+    gates.adopt({ticket.slots.tenant: ticket.slots for ticket in takes}, 0)
     events = [(ticket.since, next(order), "enter", ticket) for ticket in takes]
     events += [(t.due, next(order), "expire", t) for t in takes if t.due < inf]
     heapq.heapify(events)
@@ -83,5 +84,69 @@ def test_slow_runs_do_not_starve_the_quick_ones_of_their_route(slow_until):
     slow = [(Ticket(slots, "", n / 2, inf), 0.4) for n in range(slow_until * 2)]
     quick = [(Ticket(slots, "", n / 10, n / 10 + 0.05), 0.001) for n in range(20, 100)]
     _, on_time = play(slow + quick)
-    assert quick[0][0] not in on_time
-    assert {ticket for ticket, _ in quick[12:]} <= set(on_time)
+    assert {ticket for ticket, _ in quick} <= set(on_time)
+
+
+def limits(concurrency, queue=inf, queue_timeout=inf):
+    return {"a": Slots("a", concurrency, queue, queue_timeout)}
+
+
+def gates_with(concurrency):
+    gates = Gates()
+    gates.adopt(limits(concurrency), 0)
+    return gates
+
+
+def enter(gates, now=0.0, budget=inf):
+    """Its session's policies say 50 slots, whatever the gate has."""
+    ticket = Ticket(Slots("a", 50, inf, inf), "", now, now + budget)
+    gates.enter(ticket, now)
+    return ticket
+
+
+def slow_gates():
+    """One slot, and a route whose runs took a second each, up to the time 3."""
+    gates = gates_with(1)
+    for now in range(3):
+        ticket = enter(gates, now)
+        ticket.ran = True
+        gates.leave(ticket, now + 1)
+    return gates
+
+
+def test_an_estimate_refuses_only_while_every_slot_is_taken():
+    gates = slow_gates()
+    assert enter(gates, 3, 0.1).verdict is Verdict.ADMITTED
+    assert enter(gates, 3, 0.1).verdict is Verdict.HOPELESS
+    assert enter(gates, 4.1, 0.1).verdict is Verdict.WAITING  # the estimate is stale
+
+
+@pytest.mark.parametrize(("rival", "verdict"), [(1.1, Verdict.ADMITTED), (9, Verdict.HOPELESS)])
+def test_a_freed_slot_goes_to_hopeless_work_if_nothing_better_waits(rival, verdict):
+    gates = slow_gates()
+    holder, waiter, other = enter(gates, 3), enter(gates, 3, 1.2), enter(gates, 3, rival)
+    gates.leave(holder, 3.5)
+    assert waiter.verdict is verdict
+    assert {waiter.verdict, other.verdict} == {Verdict.ADMITTED, Verdict.HOPELESS}
+
+
+def test_a_reload_reaches_the_queue_and_no_ticket_undoes_it():
+    gates = gates_with(1)
+    tickets = [enter(gates) for _ in range(5)]
+    gates.adopt(limits(2, queue=2, queue_timeout=7), 1)
+    verdicts = [each.verdict.name for each in tickets]
+    assert verdicts == ["ADMITTED", "ADMITTED", "WAITING", "WAITING", "QUEUE_FULL"]
+    assert set(gates.decided) == set(tickets[1:]) and tickets[2].slots.queue_timeout == 7
+    gates.adopt(limits(1, queue=2), 1)
+    gates.leave(tickets[0], 1)
+    assert (tickets[2].verdict, enter(gates, 1).verdict) == (Verdict.WAITING, Verdict.QUEUE_FULL)
+
+
+def test_a_limit_that_is_removed_lets_all_through_and_counts_them_if_it_returns():
+    gates = gates_with(1)
+    tickets = [enter(gates) for _ in range(60)]
+    gates.adopt({}, 1)
+    tickets.append(enter(gates, 1))
+    assert {each.verdict for each in tickets} == {Verdict.ADMITTED} and not gates.tenants
+    gates.adopt(limits(61), 1)
+    assert enter(gates, 1).verdict is Verdict.WAITING

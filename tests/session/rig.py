@@ -35,6 +35,7 @@ class Rig:
         tenant = Tenant(budget=rule or {}, routes=routes or {}, limits=limits)
         policies = Policies([tenant])
         self.context = Context(epoch=EPOCH, policies=policies)
+        self.context.gates.adopt(policies.slots, self.now)
         self.rule = policies.rule(tenant, "")
         self.session = Session(self.context, login)
         self.session.on_slot_decided(lambda: self.report(self.session.tick))

@@ -63,3 +63,23 @@ def test_a_chain_from_a_rolled_back_transaction_needs_a_slot_again(rig, flight):
     assert rig.ask(flight(INSERT)).status == "T"
     assert rig.server.history[0].started >= 4
     assert rig.slots_held() == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "refused"),
+    [
+        (["/*timeout='80ms'*/ " + INSERT], False),
+        (["BEGIN", "/*timeout='80ms'*/ " + INSERT, "ROLLBACK"], False),
+        (["/*timeout='80ms'*/ BEGIN", 0.2, "ROLLBACK"], False),
+        (["BEGIN", 0.1, "/*deadline='1000000000'*/ " + INSERT, "ROLLBACK"], False),
+        ([INSERT], True),
+        (["BEGIN", INSERT, "COMMIT"], True),
+    ],
+    ids=["stopped", "stopped in a block", "idle", "refused", "whole", "whole block"],
+)
+def test_only_whole_runs_make_an_estimate(rig, steps, refused):
+    for step in steps * 4:
+        rig.query(step) if isinstance(step, str) else rig.wait(step)
+    rig.rival(holds=0.01)
+    sql = "BEGIN" if len(steps) > 1 else "INSERT INTO t SELECT work(1, 1)"
+    assert bool(rig.query(f"/*timeout='50ms'*/ {sql}").errors) is refused

@@ -50,7 +50,7 @@ class Proxy:
         self.config = config
         self._context = Context(config.cancel_grace, config.give_up_after, config.goodbye_grace)
         self.tally = self._context.tally
-        own_gates = Gates()
+        own_gates = self._own_gates = Gates()
         self.tally.gates = own_gates.tenants
         self._context.gates = gates or own_gates
         self._connector = Connector(config.upstream)
@@ -73,6 +73,8 @@ class Proxy:
 
     async def adopt(self, policies: Policies) -> None:
         self._context.policies = policies
+        self._own_gates.adopt(policies.slots, time.monotonic())
+        self.notify_decided()
         await self._connections.recount(policies)
         # Otherwise an idle session would keep the old policy until its next statement.
         for number, relay in enumerate(list(self._relays), 1):

@@ -6,7 +6,7 @@ deferred: they move to a second queue, which is served only while the first is e
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from math import inf
 from typing import Final, Protocol
@@ -21,6 +21,7 @@ _STALE_AFTER: Final = 1.0
 _OVERLOAD_LASTS: Final = 1.0
 _OVERLOAD_GAP: Final = 0.5  # a missed deadline after this long without one starts a new overload
 _DEFERRED_PER_SLOT: Final = 2
+_NO_LIMIT: Final = 1 << 40
 
 
 class Verdict(Enum):
@@ -29,21 +30,21 @@ class Verdict(Enum):
     ADMITTED = auto()
     QUEUE_FULL = auto()
     CROWDED_OUT = auto()  # refused under overload, in favour of work with more time left
-    HOPELESS = auto()  # it has less time left than its route's recent runs took
+    HOPELESS = auto()  # no slot is spare, and it has less time than its route's recent runs took
     LEFT = auto()
 
 
 class Ticket:
-    """One transaction's claim to a slot. It carries the limits, so a gate sees reloaded ones."""
+    """One transaction's claim to a slot."""
 
     def __init__(self, slots: Slots, route: str, since: float, due: float) -> None:
-        self.slots = slots
+        self.slots = slots  # names the gate, which puts its own limits here
         self.route = route
         self.since = since
         self.due = due
         self.verdict = Verdict.ASKED
         self.admitted_at = 0.0
-        self.ran = False  # it reached Postgres, so its time there is a sample
+        self.ran = False  # it ran to its end and nothing failed, so its time is a sample
         self.notify: Callable[[], None] | None = None  # for whoever empties `Gates.decided`
 
 
@@ -66,9 +67,9 @@ class _Estimate:
 class Gate:
     """One tenant's slots and queue."""
 
-    def __init__(self, decided: list[Ticket]) -> None:
-        self.concurrency = 1
+    def __init__(self, slots: Slots | None, decided: list[Ticket]) -> None:
         self.in_use = 0
+        self._slots = slots  # None lets everything through
         self._decided = decided
         self._waiting: OrderedDict[Ticket, None] = OrderedDict()
         self._deferred: OrderedDict[Ticket, None] = OrderedDict()
@@ -76,17 +77,36 @@ class Gate:
         self._overloaded_since = self._overloaded_until = -inf
         self._last_miss = -inf
 
+    @property
+    def concurrency(self) -> int:
+        return _NO_LIMIT if self._slots is None else self._slots.concurrency
+
     def waiting(self) -> int:
         return len(self._waiting) + len(self._deferred)
 
-    def enter(self, ticket: Ticket, now: float) -> None:
-        self.concurrency = ticket.slots.concurrency
+    def set_limits(self, slots: Slots | None, now: float) -> None:
+        """Work that has a slot keeps it. The queue comes under the new limits at once."""
+        if slots == self._slots:
+            return
+        self._slots = slots
+        if slots is not None:
+            for ticket in [*self._waiting, *self._deferred]:
+                ticket.slots = slots
         self._fill(now)
+        while slots is not None and self.waiting() > slots.queue:
+            last = self._deferred.popitem(last=False) if self._deferred else self._waiting.popitem()
+            self._decide(last[0], Verdict.QUEUE_FULL)
+        # Their sessions keep the timer for `queue_timeout`.
+        self._decided.extend([*self._waiting, *self._deferred])
+
+    def enter(self, ticket: Ticket, now: float) -> None:
+        if self._slots is not None:
+            ticket.slots = self._slots
         ticket.verdict = Verdict.WAITING
-        if self._is_hopeless(ticket, now):
-            ticket.verdict = Verdict.HOPELESS
-        elif self.in_use < self.concurrency:
+        if self.in_use < self.concurrency and now < ticket.due:
             self._admit(ticket, now)
+        elif self._is_hopeless(ticket, now):
+            ticket.verdict = Verdict.HOPELESS
         elif self.waiting() < ticket.slots.queue:
             self._waiting[ticket] = None
         elif self._deferred:
@@ -111,20 +131,29 @@ class Gate:
             self._fill(now)
 
     def _fill(self, now: float) -> None:
+        hopeless: list[Ticket] = []
         while self.in_use < self.concurrency and (self._waiting or self._deferred):
             if self._waiting:
                 ticket = self._waiting.popitem(last=False)[0]
-                if now < self._overloaded_until and not self._has_time(ticket, now):
+                overloaded = self._slots is not None and now < self._overloaded_until
+                if overloaded and not self._has_time(ticket, now):
                     self._defer(ticket, now)
                     continue
             else:
                 ticket = self._deferred.popitem()[0]
             if self._is_hopeless(ticket, now):
-                self._note_overload(now)
-                self._decide(ticket, Verdict.HOPELESS)
+                hopeless.append(ticket)
             else:
                 self._admit(ticket, now)
                 self._decided.append(ticket)
+        # An estimate may be wrong, so it only chooses between tickets and never idles a slot.
+        for ticket in sorted(hopeless, key=lambda each: -each.due):
+            if self.in_use < self.concurrency and now < ticket.due:
+                self._admit(ticket, now)
+                self._decided.append(ticket)
+            else:
+                self._note_overload(now)
+                self._decide(ticket, Verdict.HOPELESS)
 
     def _note_overload(self, now: float) -> None:
         if now - self._last_miss > _OVERLOAD_GAP:
@@ -189,15 +218,37 @@ class Gates:
     """Every tenant's gate. Nothing is shared between them."""
 
     def __init__(self) -> None:
-        self.tenants: dict[str, Gate] = {}
+        self.tenants: dict[str, Gate] = {}  # those with a limit
         self.decided: list[Ticket] = []  # after waiting; the caller notifies and removes them
+        self._limits: Mapping[str, Slots] = {}
+        # Also without a limit: sessions with older policies still come, and the limit may return.
+        self._gates: dict[str, Gate] = {}
+
+    def adopt(self, limits: Mapping[str, Slots], now: float) -> None:
+        """Takes the limits of newly loaded policies, by tenant. It may add to `decided`."""
+        self._limits = limits
+        for name, gate in list(self._gates.items()):
+            gate.set_limits(limits.get(name), now)
+            if name in limits:
+                self.tenants[name] = gate
+            else:
+                self.tenants.pop(name, None)
+                if not gate.in_use:
+                    del self._gates[name]
 
     def enter(self, ticket: Ticket, now: float) -> None:
         """Sets the ticket's verdict, now or later."""
-        gate = self.tenants.get(ticket.slots.tenant)
+        name = ticket.slots.tenant
+        gate = self._gates.get(name)
         if gate is None:
-            gate = self.tenants[ticket.slots.tenant] = Gate(self.decided)
+            gate = self._gates[name] = Gate(self._limits.get(name), self.decided)
+            if name in self._limits:
+                self.tenants[name] = gate
         gate.enter(ticket, now)
 
     def leave(self, ticket: Ticket, now: float) -> None:
-        self.tenants[ticket.slots.tenant].leave(ticket, now)
+        gate = self._gates.get(ticket.slots.tenant)
+        if gate is None:
+            ticket.verdict = Verdict.LEFT
+        else:
+            gate.leave(ticket, now)

@@ -15,6 +15,7 @@ from pgdeadline.session import wording
 from pgdeadline.session.context import Context
 from pgdeadline.session.execution import Failure
 from pgdeadline.session.job import Job
+from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.tally import SHED
 from pgdeadline.sql.statement import Kind
 
@@ -27,9 +28,12 @@ class Claim(Enum):
 
 
 class Admission:
-    def __init__(self, context: Context, state: ServerState) -> None:
+    def __init__(self, context: Context, state: ServerState, reporter: Reporter) -> None:
         self._context = context
         self._state = state
+        self._reporter = reporter
+        self._failures = 0  # the reporter's count when the slots were asked for
+        self._measurable = False
         self._claim = Claim.NONE
         self._tickets: list[Ticket] = []
         self._notify: Callable[[], None] | None = None
@@ -88,6 +92,7 @@ class Admission:
         assert job.rule is not None
         ticket = self._ticket(job, job.rule.slots[len(self._tickets)], now)
         self._claim = Claim.ASKED
+        self._failures = self._reporter.failures()
         self._tickets.append(ticket)
         self._context.gates.enter(ticket, now)
 
@@ -100,17 +105,23 @@ class Admission:
         if self._claim is not Claim.ASKED:
             return
         self._claim = Claim.USED
+        self._measurable = sent
         for ticket in self._tickets:
-            ticket.ran = sent
             waited = max(0.0, (ticket.admitted_at or now) - ticket.since)
             self._context.tally.queue_wait(ticket.slots.tenant).observe(waited)
         if self._tickets[-1].verdict is not Verdict.ADMITTED:
             self.release(now)
 
+    def note_rolled_back(self) -> None:
+        self._measurable = False
+
     def review(self, in_flight: bool, now: float) -> None:
         """Gives the slots back once nothing of the session's is in Postgres."""
         of_transaction = self._claim is Claim.USED or self._claim is Claim.OWED
         if of_transaction and not (in_flight or self._state.in_transaction()):
+            # A run that was cut short says nothing of how long its route takes.
+            for ticket in self._tickets:
+                ticket.ran = self._measurable and self._failures == self._reporter.failures()
             self.release(now)
 
     def release(self, now: float) -> None:

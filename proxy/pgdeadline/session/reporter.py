@@ -60,6 +60,7 @@ class Reporter:
         self._parameters = parameters
         self._entries: list[Event | Stopped] = []
         self._counting = True
+        self._failures = 0
 
     def has_entries(self) -> bool:
         return bool(self._entries)
@@ -71,11 +72,17 @@ class Reporter:
     def log(self, message: str, **fields: object) -> None:
         self._entries.append(Event(message, {"backend_pid": self._backend_pid, **fields}))
 
+    def failures(self) -> int:
+        """How many of the session's requests have failed, been stopped or been refused."""
+        return self._failures
+
     def stop_counting(self) -> None:
         """All that is unfinished has been counted, and must not be again when it ends."""
         self._counting = False
 
     def count(self, job: Job, outcome: int, started: float, now: float, sqlstate: str = "") -> None:
+        if outcome != OK:
+            self._failures += 1
         series = job.series
         if series is None or not self._counting or (outcome == OK and not job.request.executes):
             return

@@ -95,6 +95,7 @@ class IdleRollback:
             and not self._queue.is_mid_message()
             and (has_request or not mid_portal)
         ):
+            self._admission.note_rolled_back()
             self._roll_back(transaction, now)
         elif has_request:
             return Failure(self._error(transaction, now), EXPIRED)  # the batch must not commit

@@ -71,13 +71,13 @@ class Session:
         # The owners of what budgets add to it.
         budgets = self._budgets = Budgets(context, startup, state, names, parameters)
         injector = TimeoutInjector(state, backend)
-        admission = self._admission = Admission(context, state)
         watchdog = self._watchdog = Watchdog(context, backend, queue)
         waiting = self._waiting = Waiting()
         aborted = AbortedTransaction()
         idle = self._idle = IdleTimers(context, queue, state, budgets, aborted, waiting, now)
         blame = Blame(context.tally, injector, watchdog)
         reporter = self._reporter = Reporter(context.tally, backend.pid, parameters)
+        admission = self._admission = Admission(context, state, reporter)
         ending = self._ending = Ending(context, backend, queue, stream, watchdog, waiting, reporter)
         # The steps of a request, which work through those.
         scheduler = Scheduler(

@@ -33,6 +33,7 @@ class RemoteGates:
         # An unknown ticket has already left, and its Leave message frees the slot.
         if ticket := self._tickets.get(message.number):
             ticket.verdict, ticket.admitted_at = message.verdict, message.admitted_at
+            ticket.slots = message.slots or ticket.slots
             self.decided.append(ticket)
 
 
@@ -51,27 +52,30 @@ class WorkerTickets:
         # Use the worker's timestamp, or the message's delay would count as time in the queue.
         self._gates.enter(ticket, asked.since)
         self._tell(asked.number)
-        self._tell_decided()
+        tell_decided(self._gates)
 
     def leave(self, left: m.Leave, now: float) -> None:
         ticket = self._tickets.pop(left.number)
         ticket.ran = left.ran
         self._gates.leave(ticket, now)
-        self._tell_decided()
+        tell_decided(self._gates)
 
     def leave_all(self, now: float) -> None:
         """The worker has ended. Waiting tickets go first, so freed slots go to other workers."""
         tickets, self._tickets = self._tickets.values(), {}
         for ticket in sorted(tickets, key=lambda each: each.verdict is Verdict.ADMITTED):
             self._gates.leave(ticket, now)
-        self._tell_decided()
+        tell_decided(self._gates)
 
     def _tell(self, number: int) -> None:
         if ticket := self._tickets.get(number):
-            self._channel.send(m.Decided(number, ticket.verdict, ticket.admitted_at))
+            slots = None if ticket.verdict is Verdict.ADMITTED else ticket.slots
+            self._channel.send(m.Decided(number, ticket.verdict, ticket.admitted_at, slots))
 
-    def _tell_decided(self) -> None:
-        for ticket in self._gates.decided:
-            if ticket.notify is not None:
-                ticket.notify()
-        self._gates.decided.clear()
+
+def tell_decided(gates: Gates) -> None:
+    """Sends the parent's new verdicts to the workers that wait for them."""
+    for ticket in gates.decided:
+        if ticket.notify is not None:
+            ticket.notify()
+    gates.decided.clear()

@@ -60,6 +60,7 @@ class Decided(NamedTuple):
     number: int
     verdict: Verdict
     admitted_at: float
+    slots: Slots | None  # the gate's limits, which an admitted ticket has no use for
 
 
 class Drain(NamedTuple):
@@ -103,7 +104,7 @@ class Release(NamedTuple):
 
 
 class Enter(NamedTuple):
-    """Asks for a slot. A Decided follows at once, and another if that one says WAITING."""
+    """Asks for a slot. A Decided follows at once, and more while they say WAITING."""
 
     number: int
     slots: Slots

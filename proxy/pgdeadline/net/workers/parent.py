@@ -17,6 +17,7 @@ from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.child import Child, WorkerSession
 from pgdeadline.net.workers.commits import MAX_MARKS
+from pgdeadline.net.workers.gates import tell_decided
 from pgdeadline.observe.snapshot import Snapshot, Source
 from pgdeadline.observe.totals import Totals
 from pgdeadline.policy.gate import Gates
@@ -80,6 +81,8 @@ class Parent:
     async def adopt(self, policies: Policies) -> None:
         """Only the parent reads the files, so a new worker too gets the last good set."""
         self._policies = policies
+        self._gates.adopt(policies.slots, monotonic())
+        tell_decided(self._gates)
         self._totals.named = {name for t in policies.tenants.values() for name in t.routes}
         await self._connections.recount(policies)
         for child in self._children:
