@@ -121,6 +121,44 @@ def test_the_old_proxy_carries_on_if_the_new_one_goes(
     assert old.metrics().total("pgdeadline_connections") == 1
 
 
+@both_shapes
+def test_backing_out_an_upgrade_refuses_no_login(server, start_proxy, succeed, log_in, workers):
+    old = start_proxy(server, "--workers", workers)
+    new = succeed(old, "--workers", workers)
+    wait_until(lambda: old.log().count("a newer proxy takes") == 2)
+    assert "taking the new connections from an older proxy" in new.log()
+    busy = log_in(new)
+    busy.send(query(SLEEP))
+    wait_running(server, busy.pid)
+    start_draining(new)
+    for _ in range(10):
+        assert log_in(old).value("SELECT 1") == "1"
+        assert old.get("/readyz")[0] == 200
+    assert "taking connections again" in old.log() and "an older proxy takes" in new.log()
+    busy.cancel()
+    assert busy.until_closed().sqlstates == ["57014", "57P01"]
+    assert new.process.wait(10) == 0
+
+
+def test_two_that_drain_still_pass_on_cancels(server, start_proxy, succeed, log_in):
+    old = start_proxy(server)
+    first = log_in(old)
+    new = succeed(old)
+    wait_until(lambda: old.log().count("a newer proxy takes") == 2)
+    second = log_in(new)
+    for client in (first, second):
+        client.send(query(SLEEP))
+        wait_running(server, client.pid)
+    new.process.terminate()
+    start_draining(old)
+    wait_until(lambda: "draining" in new.log())
+    for client, proxy in ((second, new), (first, old)):
+        assert refusal(old, server.password)["C"] == "57P03"
+        client.cancel()
+        assert client.until_closed().sqlstates == ["57014", "57P01"]
+        assert proxy.process.wait(10) == 0
+
+
 def test_another_proxy_cannot_take_an_address(server, start_proxy, log_in):
     old = start_proxy(server)
     for setting, upstream, listen in [

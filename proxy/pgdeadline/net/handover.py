@@ -4,6 +4,9 @@ The sockets themselves are passed, so no connection in their backlog is lost. Fo
 proxy also listens on a control socket in Linux's abstract namespace, named after the address. A
 process that finds the address in use connects there, gets the sockets, and says when it accepts.
 
+All that share an address keep its sockets until they exit, and one of them accepts: the newest that
+is well or, if all drain, the newest of those.
+
 A proxy's `purpose` identifies what it serves, so that an unrelated proxy cannot take its address.
 """
 
@@ -20,12 +23,11 @@ from typing import Final
 
 from pgdeadline.net.config import Address
 from pgdeadline.net.listener import Listener, Taker
+from pgdeadline.net.peers import Peers, State
 
 _ANYONE: Final = bytes(32)  # a draining proxy sends this as its purpose: any proxy may take over
-_ACCEPTING: Final = b"A"  # the successor accepts now, so pause until it exits
-_PASSED_ON: Final = b"P"  # the successor has been replaced too, so never accept again
 _MAX_SOCKETS: Final = 64
-_MAX_SUCCESSORS: Final = 8
+_MAX_PEERS: Final = 64
 _REQUEST_TIMEOUT: Final = 5.0
 _ATTEMPTS: Final = 5  # a proxy that is starting or exiting has the address but no control socket
 _CREDENTIALS: Final = struct.Struct("3i")
@@ -38,22 +40,15 @@ class OtherProxy(OSError):
 
 
 class Port:
-    """An address that this process listens on, until a successor takes it."""
+    """An address that this process listens on, while no other proxy has a better claim to it."""
 
-    def __init__(
-        self,
-        listener: Listener,
-        control: socket.socket | None,
-        purpose: bytes,
-        predecessor: socket.socket | None = None,
-    ) -> None:
+    def __init__(self, listener: Listener, control: socket.socket | None, purpose: bytes) -> None:
         self.address = listener.address
         self._listener = listener
         self._control = None if control is None else Listener(Address("", 0), [control])
         self._purpose = purpose
-        self._predecessor = predecessor
-        self._successors: dict[socket.socket, bool] = {}  # whether each accepts yet
-        self._loop = asyncio.get_running_loop()
+        self._peers = Peers(self._review)
+        self._accepting = False
 
     @classmethod
     async def open(cls, address: Address, purpose: str) -> "Port":
@@ -71,84 +66,78 @@ class Port:
             else:
                 return cls(listener, _open_control_socket(listener.address), digest)
             if offer := await asyncio.to_thread(_request_sockets, address, digest):
-                predecessor, control, *sockets = offer
-                return cls(Listener(address, sockets), control, digest, predecessor)
+                state, (predecessor, control, *sockets) = offer
+                port = cls(Listener(address, sockets), control, digest)
+                port._peers.add_older(predecessor, state)
+                return port
             await asyncio.sleep(0.05)
         raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
 
     def accept(self, take: Taker) -> None:
         self._take = take
-        self._resume()
-        self._tell_predecessor(_ACCEPTING)
+        self._peers.catch_up()
+        self._peers.announce(State.WELL)
+        if self._peers.ahead() is None:
+            self._resume()
+            if self._peers:
+                self._log(logging.INFO, "taking the new connections from an older proxy")
 
     def drain(self) -> None:
-        """Goes on accepting, for cancels and refusals, only until there is a successor."""
-        for link in list(self._successors):  # its message may have arrived with the signal
-            if link in self._successors:
-                self._read_successor(link)
+        """Goes on accepting, for cancels and refusals, only while no other proxy is well."""
         self._purpose = _ANYONE
-        if self._control is None or any(self._successors.values()):
+        self._peers.catch_up()  # a message may have arrived with the signal
+        self._peers.announce(State.DRAINING)
+        self._review()
+        if self._control is None:
             self.close()
 
     def close(self) -> None:
-        shared = bool(self._successors) or _is_open(self._predecessor)
+        self._peers.catch_up()
         if self._control is not None:
             self._control.close()
-        self._listener.close(unlink=not shared)
-        for link in list(self._successors):
-            self._forget(link)
-        if self._predecessor is not None:
-            self._predecessor.close()
-            self._predecessor = None
+        self._listener.close(unlink=not (self._peers or self._peers.cut_off))
+        self._peers.close()
+
+    def _review(self) -> None:
+        if self._peers.state is State.STARTING or not self._listener.sockets:
+            return
+        ahead = self._peers.ahead()
+        if ahead is not None and self._accepting:
+            self._pause()
+            who = "a newer" if ahead.newer else "an older"
+            self._log(logging.INFO, f"{who} proxy takes the new connections")
+        if self._peers.cut_off:
+            self.close()
+        elif ahead is None and not self._accepting:
+            self._resume()
+            self._log(logging.WARNING, "the other proxy is stopping; taking connections again")
 
     def _resume(self) -> None:
+        self._accepting = True
         self._listener.accept(self._take)
         if self._control is not None:
             self._control.accept(self._offer)
 
-    def _tell_predecessor(self, message: bytes) -> None:
-        if self._predecessor is not None:
-            with contextlib.suppress(OSError):
-                self._predecessor.send(message)
+    def _pause(self) -> None:
+        self._accepting = False
+        self._listener.pause()
+        if self._control is not None:
+            self._control.pause()
 
     def _offer(self, link: socket.socket) -> bool:
         assert self._control is not None
         link.setblocking(False)
         sockets = self._control.sockets + self._listener.sockets
         with contextlib.suppress(OSError):
-            if _is_own_user(link) and len(self._successors) < _MAX_SUCCESSORS:
+            if _is_own_user(link) and len(self._peers) < _MAX_PEERS:
                 socket.send_fds(link, [self._purpose], [sock.fileno() for sock in sockets])
-                self._successors[link] = False
-                self._loop.add_reader(link.fileno(), self._read_successor, link)
+                self._peers.add_newer(link)
                 return True
         link.close()
         return True
 
-    def _read_successor(self, link: socket.socket) -> None:
-        assert self._control is not None
-        try:
-            message = link.recv(1)
-        except BlockingIOError:
-            return
-        except OSError:
-            message = b""
-        fields = {"fields": {"address": str(self.address)}}
-        if message == _ACCEPTING:
-            self._successors[link] = True
-            self._listener.pause()
-            self._control.pause()
-            self._tell_predecessor(_PASSED_ON)
-            log.info("a newer proxy takes the new connections", extra=fields)
-        elif not message and self._forget(link) and not any(self._successors.values()):
-            self._resume()
-            log.warning("the newer proxy has gone; taking connections again", extra=fields)
-        if message == _PASSED_ON or (message == _ACCEPTING and self._purpose == _ANYONE):
-            self.close()
-
-    def _forget(self, link: socket.socket) -> bool:
-        self._loop.remove_reader(link.fileno())
-        link.close()
-        return self._successors.pop(link)
+    def _log(self, level: int, message: str) -> None:
+        log.log(level, message, extra={"fields": {"address": str(self.address)}})
 
 
 def _control_socket_name(address: Address) -> str:
@@ -169,8 +158,8 @@ def _open_control_socket(address: Address) -> socket.socket | None:
     return control
 
 
-def _request_sockets(address: Address, purpose: bytes) -> list[socket.socket] | None:
-    """Returns a link to the proxy that has the address, then its control and listening sockets."""
+def _request_sockets(address: Address, purpose: bytes) -> tuple[State, list[socket.socket]] | None:
+    """The state of the proxy that has the address; a link to it, its control socket, the rest."""
     with contextlib.ExitStack() as on_failure:
         link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         link.settimeout(_REQUEST_TIMEOUT)
@@ -190,22 +179,11 @@ def _request_sockets(address: Address, purpose: bytes) -> list[socket.socket] | 
             raise OtherProxy(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
         for sock in sockets:
             sock.set_inheritable(False)
-        link.setblocking(False)
         on_failure.pop_all()
-        return [link, *sockets]
+        return State.DRAINING if theirs == _ANYONE else State.WELL, [link, *sockets]
 
 
 def _is_own_user(link: socket.socket) -> bool:
     """An abstract socket has no permissions, so both ends check."""
     found = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
-
-
-def _is_open(link: socket.socket | None) -> bool:
-    """A predecessor writes nothing after its offer, so anything to read is its close."""
-    try:
-        if link is not None:
-            link.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
