@@ -1,11 +1,18 @@
 """Logins pass through, and nobody gets in without the credentials that Postgres asks for."""
 
+import asyncio
 import getpass
 import socket
+import subprocess
+import sys
 
 import psycopg
 import pytest
 
+from pgdeadline.net.config import Address, Config, Upstream
+from pgdeadline.net.server import Proxy
+from pgdeadline.net.upstream import Connector
+from tests.support.network import program
 from tests.support.wait import wait_until
 from tests.support.wire import (
     AUTHENTICATION_OK,
@@ -157,3 +164,67 @@ def test_peer_login_admits_only_the_proxys_own_user_on_its_socket(
     by_socket = start_proxy(cluster.socket_url(), "--listen", tmp_path_factory.mktemp("s"))
     with connect(by_socket.host, by_socket.port, **login) as client:
         assert client.value("SELECT current_user") == "trust_user"
+
+
+def seen_as(proxy, source, user="trust_user", password=None):
+    with Client(proxy.host, proxy.port, source) as client:
+        client.login(user, password, database="postgres")
+        return client.value("SELECT host(inet_client_addr())")
+
+
+def test_a_loopback_client_is_judged_by_its_own_address(start_postgres, start_proxy):
+    cluster = start_postgres(
+        hba="host all trust_user 127.0.0.7/32 trust\n"
+        "host all trust_user 127.0.0.8/32 scram-sha-256\n"
+        "hostnossl all trust_user 127.0.0.9/32 trust"
+    )
+    mapped = cluster.url().replace("@127.0.0.1", "@[::ffff:127.0.0.1]")
+    for proxy in (start_proxy(cluster), start_proxy(mapped)):
+        error = refusal(seen_as, proxy, "127.0.0.6")
+        assert error["C"] == "28000" and "127.0.0.6 a rule in pg_hba.conf" in error["H"]
+        for source in ("127.0.0.1", "127.0.0.7", "127.0.0.9"):
+            assert seen_as(proxy, source) == source
+        assert refusal(seen_as, proxy, "127.0.0.8", password="wrong")["C"] == "28P01"
+        assert seen_as(proxy, "127.0.0.8", password=cluster.password) == "127.0.0.8"
+        # A login with a password still comes from the proxy's address.
+        assert seen_as(proxy, "127.0.0.6", "scram_user", cluster.password) == "127.0.0.1"
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_the_two_addresses_of_localhost_are_judged_apart(start_postgres, monkeypatch, trusted):
+    cluster = start_postgres(
+        settings={"listen_addresses": "127.0.0.1,::1"},
+        hba=f"host all trust_user ::1/128 {'trust' if trusted else 'reject'}",
+    )
+
+    async def attempt(client, *localhost):
+        async def resolve(_):
+            return [Address(host, cluster.port) for host in localhost]
+
+        monkeypatch.setattr(Connector, "_resolve", resolve)
+        proxy = Proxy(Config(Upstream(Address("localhost", cluster.port)), Address(client, 0)))
+        try:
+            return await asyncio.to_thread(seen_as, await proxy.start(), client)
+        except Refused as refused:
+            return refused.fields["C"]
+        finally:
+            await proxy.stop()
+
+    assert asyncio.run(attempt("::1", "127.0.0.1", "::1")) == ("::1" if trusted else "28000")
+    assert asyncio.run(attempt("::1", "127.0.0.1")) == "28000"
+    if trusted:
+        assert asyncio.run(attempt("127.0.0.1", "::1", "127.0.0.1")) == "127.0.0.1"
+
+
+def test_a_socket_client_of_a_tcp_upstream_must_share_the_proxys_network(
+    postgres, start_proxy, tmp_path_factory
+):
+    proxy = start_proxy(postgres, "--listen", tmp_path_factory.mktemp("s"))
+    assert seen_as(proxy, None) == "127.0.0.1"
+    elsewhere = [program("unshare"), "--map-current-user", "--net"]
+    if subprocess.run([*elsewhere, "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no private network namespace")
+    log_in = [sys.executable, "-c", "import psycopg, sys; psycopg.connect(sys.argv[1])"]
+    for user, refused in (("trust_user", True), ("scram_user", False)):
+        done = subprocess.run([*elsewhere, *log_in, proxy.url(user)], capture_output=True)
+        assert bool(done.returncode) is (b"asked no password" in done.stderr) is refused

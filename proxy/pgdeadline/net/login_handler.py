@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import os
-import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from pgdeadline.net.config import Config
+from pgdeadline.net.passwordless import is_like_proxy, loopback_source
 from pgdeadline.net.tls import ALPN, Certificate
-from pgdeadline.net.upstream import Connector, Destination, UpstreamError, is_loopback
+from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from pgdeadline.observe.incidents import warn
 from pgdeadline.protocol.login import MAX_LOGIN_MESSAGE, Login, Startup
 from pgdeadline.protocol.password import PasswordLogin
@@ -24,7 +22,6 @@ from pgdeadline.wire.startup import (
     take_first_packet,
 )
 
-_PEER_CREDENTIALS: Final = struct.Struct("3i")
 # Not the loop's own pool, where many logins would hold up the name lookups of cancels.
 _DERIVING: Final = ThreadPoolExecutor(2, "scram")
 
@@ -117,6 +114,7 @@ class LoginHandler:
         self._local = config.listen.socket_path is not None
         self._certificate = None if self._local else certificate
         self._tls = False
+        self._answered = False  # the client has had a message of the login
 
     async def admit(self, login: Login, server: LoginSocket) -> None:
         """A hook: Postgres has accepted the login, the client is not yet told. May refuse."""
@@ -176,25 +174,37 @@ class LoginHandler:
         """A login that is refused is returned too, with the client already told."""
         if not self._tls:
             self._allow_plain()
-        fallback = False
+        fallback, source = False, ""
         while True:
-            server, destination = await self._connect(fallback)
-            login = self._new_login(startup, destination, server)
+            server, destination = await self._connect(fallback, source)
+            may_skip = self._config.allow_passwordless or is_like_proxy(
+                self.client.transport, server.transport, destination, self._connector.upstream
+            )
+            login = self._new_login(startup, may_skip, server)
             await self._exchange_messages(login, server)
             if login.ready:
                 await self.admit(login, server)
-            # As libpq does, where pg_hba.conf admits only the other of TLS and plain.
-            fallback = (
-                login.refused == errors.INVALID_AUTHORIZATION
-                and login.untouched
-                and self._connector.can_fall_back(destination)
-            )
-            if not fallback:
+            rejected = login.refused == errors.INVALID_AUTHORIZATION and login.untouched
+            if rejected and self._connector.can_fall_back(destination):
+                # As libpq does, where pg_hba.conf admits only the other of TLS and plain.
+                fallback = True
+            elif rejected and source:
+                raise _not_trusted(source, "Postgres refuses this login from there")
+            elif login.problem and not (may_skip or source) and (own := self._source(destination)):
+                # Postgres trusts our address. Let it judge the client's.
+                fallback, source = False, own
+            else:
                 if login.problem:
                     warn("refused a connection", {"cause": login.problem})
                 self.client.write(login.to_client)
                 return login, destination, server
             server.transport.abort()
+
+    def _source(self, destination: Destination) -> str | None:
+        """The client's address, if the login can start again from there."""
+        if self._answered:
+            return None
+        return loopback_source(self.client.transport, destination, self._connector.upstream)
 
     def _allow_plain(self) -> None:
         if self._config.upstream.channel_binding == "require":
@@ -206,8 +216,7 @@ class LoginHandler:
         problem = f"pgdeadline refuses logins without TLS, since {why}"
         raise Refused(errors.INVALID_AUTHORIZATION, problem, "Connect with sslmode=require.")
 
-    def _new_login(self, startup: Startup, destination: Destination, server: LoginSocket) -> Login:
-        may_skip = self._may_skip_password(destination)
+    def _new_login(self, startup: Startup, may_skip: bool, server: LoginSocket) -> Login:
         if not self._tls or self._certificate is None:
             return Login(startup, False, may_skip)
         tls = server.transport.get_extra_info("ssl_object")
@@ -216,12 +225,16 @@ class LoginHandler:
             return PasswordLogin(startup, may_skip, theirs, self._config.upstream.channel_binding)
         return Login(startup, True, may_skip, theirs == self._certificate.der)
 
-    async def _connect(self, fallback: bool) -> tuple[LoginSocket, Destination]:
+    async def _connect(self, fallback: bool, source: str) -> tuple[LoginSocket, Destination]:
         server = LoginSocket(self.client.activity)
         try:
             async with asyncio.timeout(or_none(self._config.connect_timeout)):
-                _, destination = await self._connector.connect(lambda: server, fallback=fallback)
+                _, destination = await self._connector.connect(
+                    lambda: server, fallback=fallback, source=source
+                )
         except UpstreamError as error:
+            if source:
+                raise _not_trusted(source, f"from there pgdeadline {error}") from None
             raise Refused(errors.CANNOT_CONNECT_NOW, f"pgdeadline {error}") from None
         except TimeoutError:
             address = self._config.upstream.address
@@ -237,6 +250,7 @@ class LoginHandler:
             server.write(login.to_server)
             if login.ready or login.refused is not None:
                 return
+            self._answered |= bool(login.to_client)
             client.write(login.to_client)
             if login.deriving:
                 await asyncio.get_running_loop().run_in_executor(_DERIVING, login.derive)
@@ -250,28 +264,16 @@ class LoginHandler:
                 server.resume()
             await client.wait_for_activity()
 
-    def _may_skip_password(self, destination: Destination) -> bool:
-        """Whether this client could have made, by itself, the connection that we made for it."""
-        if self._config.allow_passwordless:
-            return True
-        sock = self.client.transport.get_extra_info("socket")
-        if sock is None or self.client.transport.is_closing():
-            return False
-        if sock.family == socket.AF_UNIX:
-            return _peer_uid(sock) == os.geteuid()
-        peer = self.client.transport.get_extra_info("peername")
-        if not peer or not destination.loopback or self._connector.upstream.sslcert:
-            return False
-        return is_loopback(peer[0])
-
 
 def or_none(seconds: float) -> float | None:
     return None if seconds == float("inf") else seconds
 
 
-def _peer_uid(sock: socket.socket) -> int | None:
-    if hasattr(socket, "SO_PEERCRED"):
-        found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
-        return int(_PEER_CREDENTIALS.unpack(found)[1])
-    # LOCAL_PEERCRED of macOS and the BSDs: a version, then the user id.
-    return int(struct.unpack_from("2I", sock.getsockopt(0, 1, 128))[1])
+def _not_trusted(source: str, why: str) -> Refused:
+    return Refused(
+        errors.INVALID_AUTHORIZATION,
+        f"pgdeadline refuses a login that Postgres asked no password for: "
+        f"the client is at {source}, and {why}",
+        f"Give {source} a rule in pg_hba.conf and an upstream that it can reach (localhost has "
+        "both IPv4 and IPv6), require a password, or set allow_passwordless.",
+    )

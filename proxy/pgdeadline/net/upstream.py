@@ -49,8 +49,13 @@ class Destination:
 
 
 def is_loopback(numeric_host: str) -> bool:
+    return ipaddress.ip_address(unmapped(numeric_host)).is_loopback
+
+
+def unmapped(numeric_host: str) -> str:
+    """An IPv4-mapped address travels as IPv4, and Postgres sees it so."""
     ip = ipaddress.ip_address(numeric_host)
-    return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+    return str(getattr(ip, "ipv4_mapped", None) or ip)
 
 
 class Connector:
@@ -65,30 +70,37 @@ class Connector:
         self._context = _tls_context(upstream) if may_use_tls(upstream) else None
 
     async def connect(
-        self, protocol_factory: ProtocolFactory, *, fallback: bool = False
+        self, protocol_factory: ProtocolFactory, *, fallback: bool = False, source: str = ""
     ) -> tuple[asyncio.Transport, Destination]:
         """Open a connection that is ready for a startup packet.
 
         With `fallback`, `allow` asks for TLS and `prefer` does not. The factory is called once,
-        when the transport is finished, and not at all on failure.
+        when the transport is finished, and not at all on failure. `source` is a loopback address
+        to dial from, which reaches only the upstream's loopback addresses of its own family.
         """
         mode = self.upstream.sslmode
         ask = self._context is not None and mode != ("prefer" if fallback else "allow")
         optional = mode in ("allow", "prefer")
         addresses = await self._resolve()
+        if source:
+            hosts = [unmapped(each.host) for each in addresses if is_loopback(each.host)]
+            port = self.upstream.address.port
+            addresses = [Address(host, port) for host in hosts if (":" in host) == (":" in source)]
+            if not addresses:
+                raise self._unreachable(f"it has no address that {source} can reach")
         causes = []
         for address in addresses:
             connect_limit = None if address is addresses[-1] else _NEXT_ADDRESS_AFTER
             try:
                 try:
                     transport, tls = await self._open(
-                        address, protocol_factory, ask, optional, connect_limit
+                        address, protocol_factory, ask, optional, connect_limit, source
                     )
                 except _HandshakeError:
                     if not optional:
                         raise
                     transport, tls = await self._open(
-                        address, protocol_factory, False, optional, connect_limit
+                        address, protocol_factory, False, optional, connect_limit, source
                     )
             except UpstreamError as error:
                 causes.append(str(error))
@@ -137,6 +149,7 @@ class Connector:
         ask_for_tls: bool,
         tls_optional: bool,
         connect_limit: float | None,
+        source: str = "",
     ) -> tuple[asyncio.Transport, bool]:
         loop = asyncio.get_running_loop()
         path = address.socket_path
@@ -146,6 +159,8 @@ class Connector:
                 sock = on_failure.enter_context(socket.socket(socket.AF_UNIX if path else family))
                 sock.setblocking(False)
                 tune_socket(sock)
+                if source:
+                    sock.bind((source, 0))
                 async with asyncio.timeout(connect_limit):
                     await loop.sock_connect(sock, path or (address.host, address.port))
                 tls = ask_for_tls and await _request_tls(sock)

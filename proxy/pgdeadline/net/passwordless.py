@@ -1,0 +1,61 @@
+"""Whether a client could have made, by itself, the connection that the proxy made for it.
+
+TLS alone makes no difference: a client may ask Postgres for it or not, so `hostssl` and `hostnossl`
+rules are both open to it. A client certificate does, since only the proxy's user has its key.
+"""
+
+import asyncio
+import os
+import socket
+import struct
+import sys
+from typing import Final
+
+from pgdeadline.net.config import Upstream
+from pgdeadline.net.upstream import Destination, is_loopback, unmapped
+
+_PEER_CREDENTIALS: Final = struct.Struct("3i")
+_SO_NETNS_COOKIE: Final = 71  # Linux 5.14; the socket module has no name for it
+
+
+def is_like_proxy(
+    client: asyncio.Transport, server: asyncio.Transport, to: Destination, upstream: Upstream
+) -> bool:
+    sock = client.get_extra_info("socket")
+    if sock is None or client.is_closing():
+        return False
+    if sock.family == socket.AF_UNIX:
+        own_user = _peer_uid(sock) == os.geteuid()
+        return own_user and (bool(to.address.socket_path) or _shares_network(sock))
+    source = loopback_source(client, to, upstream)
+    ours = server.get_extra_info("sockname")
+    return source is not None and bool(ours) and source == unmapped(ours[0])
+
+
+def loopback_source(client: asyncio.Transport, to: Destination, upstream: Upstream) -> str | None:
+    """The client's address, if a connection from there is all that Postgres would judge it by."""
+    peer = client.get_extra_info("peername")
+    if not isinstance(peer, tuple) or not to.loopback or upstream.sslcert:
+        return None
+    return unmapped(peer[0]) if is_loopback(peer[0]) else None
+
+
+def _peer_uid(sock: socket.socket) -> int | None:
+    if hasattr(socket, "SO_PEERCRED"):
+        found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        return int(_PEER_CREDENTIALS.unpack(found)[1])
+    # LOCAL_PEERCRED of macOS and the BSDs: a version, then the user id.
+    return int(struct.unpack_from("2I", sock.getsockopt(0, 1, 128))[1])
+
+
+def _shares_network(sock: socket.socket) -> bool:
+    """A socket file also reaches into containers, which have other addresses than ours."""
+    if sys.platform != "linux":
+        return True
+    # An accepted Unix socket belongs to the namespace of the process that connected.
+    option = socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8
+    try:
+        with socket.socket(socket.AF_UNIX) as ours:
+            return sock.getsockopt(*option) == ours.getsockopt(*option)
+    except OSError:
+        return False
