@@ -79,3 +79,28 @@ def test_explain(command, user, sql, expected):
 def test_top_and_advise_need_metrics_but_no_upstream(command):
     assert "metrics is off" in command("top", "--metrics", "off", status=2)
     assert "at most 100" in command("advise", "--tenant", "a", "--percentile", "101", status=2)
+
+
+def test_check_warns_of_files_that_load_but_look_wrong(command, tmp_path):
+    (tmp_path / "empty.toml").write_text("\ufeff\n")
+    (tmp_path / "hidden.toml").write_text('[match]\nuser = "shop\u200b"\n[routes."a\u2013b"]')
+    (tmp_path / "fine.toml").write_text('# a\xa0b\nmatch.user = ["café", "магазин", "店"]')
+    output = command("check", "--policies", tmp_path)
+    assert "3 valid" in output and "empty.toml: is empty" in output and "fine.toml" not in output
+    assert "line 2 has U+200B" in output and "line 3 has U+2013 (en dash)" in output
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "expected"),
+    [
+        ('upstream\xa0= "postgres://a:secret@db"', 2, "line 2 has U+00A0 (no-break space)"),
+        ('"workers\u200b" = 2', 2, "line 2 has U+200B"),
+        ('log_level = "inf\u043e"', 2, "line 2 has U+043E"),
+        ('upstream = "postgres://a:secret\u2013@db/shop\u200b"', 0, "line 2 has U+200B"),
+        ("", 0, "has no settings"),
+    ],
+)
+def test_check_names_what_is_odd_in_the_settings(command, tmp_path, line, status, expected):
+    (file := tmp_path / "settings").write_text(f"\n{line}\n")
+    output = command("check", "--config", file, "--policies", tmp_path, status=status)
+    assert expected in output and "secret" not in output

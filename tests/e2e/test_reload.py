@@ -87,3 +87,11 @@ def test_connections(postgres, start_proxy, tmp_path):
         second.close()
         wait_until(admitted)
         assert budget(first) == "0"
+
+
+def test_an_empty_file_at_start_loads_and_is_named_once(postgres, start_proxy, tmp_path):
+    (tmp_path / "shop.toml").touch()
+    proxy = start_proxy(postgres, "--policies", tmp_path)
+    wait_until(lambda: "shop.toml: is empty" in proxy.log())
+    hang_up(proxy, tmp_path / "other.toml", "# no limits")
+    assert proxy.log().count("is empty") == 1

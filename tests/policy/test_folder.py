@@ -38,6 +38,15 @@ def test_a_folder_has_limits(tmp_path, monkeypatch, limit):
         load_policies(str(tmp_path))
 
 
+def test_a_file_emptied_down_to_its_byte_order_mark_is_bad(tmp_path):
+    folder = Folder(str(tmp_path))
+    (tmp_path / "a.toml").write_text('budget.max = "1s"')
+    folder.load(folder.scan())
+    (tmp_path / "a.toml").write_text("\ufeff\r\n")
+    with pytest.raises(BadPolicies, match="emptied"):
+        folder.load(folder.scan())
+
+
 def test_only_changed_files_are_parsed_again(tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.toml").write_text('budget.max = "1s"')

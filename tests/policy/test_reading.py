@@ -45,7 +45,9 @@ def problems(text):
 
 
 @pytest.mark.parametrize(
-    "text", [FULL, "\ufeff" + FULL.replace("\n", "\r\n"), SHOUTED], ids=["clean", "windows", "case"]
+    "text",
+    [FULL, "\ufeff" + FULL.replace("\n", "\r\n"), FULL.replace("\n", "\r"), SHOUTED],
+    ids=["clean", "windows", "cr", "case"],
 )
 def test_every_key(text):
     tenant = read(text)
@@ -105,6 +107,16 @@ def test_the_keys_of_slots_and_lock_retry():
         ('mode = "on"', '"observe"'),
         ("max = 1s", "line 1"),
         ('mode =\xa0"off"', "the line reads 'mode =\\xa0"),
+        ('\nmode\xa0= "off"', "line 2 has U+00A0 (no-break space)"),
+        ("mode = “off”", "line 1 has U+201C (left double quotation mark)"),
+        ('mode = "off”', "line 1 has U+201D"),
+        ('#\n\ufeffmode = "off"', "line 2 has U+FEFF"),
+        ('[budget]\nm\u0430x = "1s"', "line 2 has U+0430 (cyrillic small letter a)"),
+        ('# \u200b\n[budget]\n"max\u200b" = "1s"', "line 3 has U+200B"),
+        ('[budget]\nmax = "1\u0455"', "line 2 has U+0455"),
+        ('```toml\nmode = "off"\n```', "line 1 is a Markdown code fence"),
+        ("mode = off # a — b", "Invalid value"),
+        (b'\nmode\xa0= "off"', "line 2 has the byte 0xA0"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         pytest.param("#" * 300_000, "larger than", id="big"),
         pytest.param("mode = 'off'".encode("utf-16"), "not UTF-8", id="utf-16"),

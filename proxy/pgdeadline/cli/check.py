@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from pgdeadline.cli.errors import CommandError
-from pgdeadline.cli.settings import SETTINGS, load_settings, load_value, refuse_loop
-from pgdeadline.net.reload import is_tenant_file, load_policies
+from pgdeadline.cli.settings import SETTINGS, load_settings, load_value, refuse_loop, warnings_for
+from pgdeadline.net.reload import Folder, is_tenant_file
 from pgdeadline.observe.logs import printable
 from pgdeadline.policy.reading import BadPolicies
 
@@ -25,14 +25,18 @@ def check(flags: Mapping[str, object], environ: Mapping[str, str], file: str | N
     except CommandError as error:
         problems.append(error)
     try:
-        policies = load_policies(folder)
+        if folder is not None:
+            files = Folder(folder)
+            policies = files.load(files.scan())
     except BadPolicies as bad:
         problems += bad.problems
     if problems:
         return report(problems)
+    lines += [f"Warning: {each}" for each in warnings_for(file)]
     if folder is not None:
         count = len(policies.tenants)
         lines.append(f"{folder}: {count} valid tenant file{'' if count == 1 else 's'}.")
+        lines += [f"Warning: {each}" for each in files.warnings]
         lines += [
             f"Ignored {name}: a tenant file is NAME.toml, directly in the folder."
             for name in sorted(os.listdir(folder))

@@ -25,6 +25,8 @@ log = logging.getLogger("pgdeadline")
 
 
 def serve(settings: Settings) -> int:
+    for problem in settings.warnings:
+        log.warning("the settings file looks wrong", extra={"fields": {"problem": problem}})
     raise_file_limit()
     uvloop.run(_serve(settings))
     return 0

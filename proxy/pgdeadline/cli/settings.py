@@ -6,6 +6,7 @@ A new setting is a row in SETTINGS and a field of the same name in Config.
 import dataclasses
 import ipaddress
 import os
+import re
 import socket
 import sys
 import tomllib
@@ -21,9 +22,11 @@ from pgdeadline.net.config import Address, Config
 from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
 from pgdeadline.observe import logs
+from pgdeadline.policy import characters
 
 _PREFIX: Final = "PGDEADLINE_"
 MAX_FILE_BYTES: Final = 1024 * 1024
+_SECRETS: Final = re.compile(r"(?s)(?<=://).*@|(?<=password=)[^&]*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +97,7 @@ class Settings:
     log_format: str
     log_level: str
     chosen: frozenset[str]  # the names that were not left at their defaults
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +105,7 @@ class _Given:
     text: str
     source: str  # how an error names it
     folder: Path = Path()
+    odd: str = ""  # names a character in it that misleads
 
 
 def load_value(
@@ -132,9 +137,8 @@ def load_settings(
     """Raises CommandError for the first setting that is wrong."""
     given = _gather(flags, environ, file)
     if "upstream" not in given:
-        raise CommandError(
-            "upstream is not set: give --upstream postgresql://HOST:PORT, or set DATABASE_URL"
-        )
+        problem = "upstream is not set: give --upstream postgresql://HOST:PORT, or set DATABASE_URL"
+        raise CommandError("; ".join((*warnings_for(file), problem)))
 
     found: dict[str, Any] = {each.name: _read(each, given.get(each.name)) for each in SETTINGS}
     url = found["upstream"]
@@ -150,7 +154,18 @@ def load_settings(
         found["log_format"] or ("text" if sys.stderr.isatty() else "json"),
         found["log_level"],
         frozenset(given),
+        warnings_for(file),
     )
+
+
+def warnings_for(file: str | None) -> tuple[str, ...]:
+    """What is likely a mistake in a settings file that has loaded."""
+    if file is None or not os.path.isfile(file):  # a pipe cannot be read again
+        return ()
+    given = _from_file(Path(file))
+    if not given:
+        return (f"{file}: has no settings",)
+    return tuple(f"{each.source}: {each.odd}" for each in given.values() if each.odd)
 
 
 def _check_tls(found: Mapping[str, Any], upstream_source: str) -> None:
@@ -186,7 +201,8 @@ def _read(setting: Setting, given: _Given | None) -> object:
     try:
         return setting.read(text, given.folder) if setting.takes_folder else setting.read(text)
     except ValueError as error:
-        raise CommandError(f"{given.source}: {error}") from None
+        odd = given.odd and f"; {given.odd}"
+        raise CommandError(f"{given.source}: {error}{odd}") from None
 
 
 def _from_environment(environ: Mapping[str, str]) -> dict[str, _Given]:
@@ -207,37 +223,44 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, _Given]:
 
 def _from_file(path: Path) -> dict[str, _Given]:
     given = {}
-    for key, value in _read_toml(path).items():
-        name = key.lower().replace("-", "_")
+    text, document = _read_toml(path)
+    for key, value in document.items():
+        name = key.strip().lower().replace("-", "_")
         if isinstance(value, dict) and name not in _NAMES:
             raise CommandError(f"{path}: unknown table [{key}]: put settings at the top level")
         if name not in _NAMES:
             meant = closest(name, _NAMES)
             fix = f"did you mean {meant}?" if meant else f"use one of {', '.join(_NAMES)}"
-            raise CommandError(f'{path}: unknown setting "{key}": {fix}')
+            odd = characters.in_word(key, text)
+            raise CommandError(f'{path}: unknown setting "{key}": {fix}{odd and "; "}{odd}')
         if name in given:
             raise CommandError(f"{path}: {name} is set twice: keep one")
         if isinstance(value, dict | list):
             raise CommandError(f'{name} (in {path}): takes one value: write {name} = "..."')
-        given[name] = _Given(str(value), f"{name} (in {path})", path.absolute().parent)
+        shown = _SECRETS.split(str(value).strip())
+        odd = next(filter(None, (characters.in_name(part, text) for part in shown)), "")
+        given[name] = _Given(str(value), f"{name} (in {path})", path.absolute().parent, odd)
     return given
 
 
-def _read_toml(path: Path) -> dict[str, object]:
+def _read_toml(path: Path) -> tuple[str, dict[str, object]]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise CommandError(f"--config {path}: larger than 1 MB: give a TOML file of settings")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = characters.decode(data)
+        return text, tomllib.loads(text)
     except OSError as error:
         raise CommandError(f"--config {path}: {error.strerror}: give a TOML file") from None
-    except UnicodeDecodeError:
-        raise CommandError(f"{path}: not UTF-8: save it with that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise CommandError(
-            f'{path}: not valid TOML: {error}: write each setting once, as name = "value"'
-        ) from None
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{path}: {characters.not_utf8(error)}") from None
+    except (ValueError, RecursionError) as error:
+        # The line is not shown, since it may hold a password.
+        why = characters.in_syntax(error, text) or (
+            f'{error}: write each setting once, as name = "value"'
+        )
+        raise CommandError(f"{path}: not valid TOML: {why}") from None
 
 
 def refuse_loop(config: Config) -> None:

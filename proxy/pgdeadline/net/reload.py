@@ -16,7 +16,14 @@ from dataclasses import dataclass
 from typing import Final, TypeVar
 
 from pgdeadline.policy.policies import Policies
-from pgdeadline.policy.reading import MAX_FILE_BYTES, BadPolicies, Problem, read_tenant
+from pgdeadline.policy.reading import (
+    MAX_FILE_BYTES,
+    BadPolicies,
+    Problem,
+    is_empty,
+    read_tenant,
+    warnings_for,
+)
 from pgdeadline.policy.tenant import Tenant
 from pgdeadline.session.tally import Tally
 
@@ -41,6 +48,7 @@ class _File:
     stamp: Stamp
     digest: bytes
     result: Tenant | tuple[Problem, ...]
+    warnings: tuple[Problem, ...] = ()
 
 
 def is_tenant_file(name: str) -> bool:
@@ -53,6 +61,7 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.scan_cost = 0.0  # in CPU seconds
+        self.warnings: list[Problem] = []  # of the last load that succeeded
         self._files: dict[str, _File] = {}
         self._had_text: set[str] = set()
 
@@ -95,6 +104,7 @@ class Folder:
                 tenants[name] = file.result
         if problems:
             raise BadPolicies(problems)
+        self.warnings = [each for name in tenants for each in self._files[name].warnings]
         return index(tenants.values())
 
     def _read(self, name: str, stamp: Stamp) -> _File:
@@ -112,16 +122,17 @@ class Folder:
                 data = stream.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             return unusable(f"{error.strerror}: make it readable, or remove it")
-        if data.strip():
+        if not is_empty(data):
             self._had_text.add(name)
         elif name in self._had_text:
             return unusable("has been emptied: write it again, leave a comment in it, or remove it")
         digest = hashlib.sha256(data).digest()
         if (old := self._files.get(name)) and old.digest == digest:
-            return _File(stamp, digest, old.result)
-        tenant = "default" if name.lower() == "default.toml" else name[:-5]
+            return _File(stamp, digest, old.result, old.warnings)
+        stem = "default" if name.lower() == "default.toml" else name[:-5]
         try:
-            return _File(stamp, digest, read_tenant(tenant, data, path))
+            tenant = read_tenant(stem, data, path)
+            return _File(stamp, digest, tenant, warnings_for(tenant, data, path))
         except BadPolicies as bad:
             return _File(stamp, digest, tuple(bad.problems))
 
@@ -165,12 +176,14 @@ class Reloader:
         self._tally = tally
         self._apply = apply
         self._tried: Listing = {}
+        self._warned: set[Problem] = set()
 
     async def load(self) -> None:
         """The first load. Raises BadPolicies."""
         self._tried = self._folder.scan()
         await self._apply(self._folder.load(self._tried))
         self._tally.policy_loads += 1
+        self._warn()
 
     async def watch(self, asked: asyncio.Event) -> None:
         """Runs until cancelled. `asked` has every file read at once, changed or not."""
@@ -219,7 +232,15 @@ class Reloader:
             await self._apply(result)
             self._tally.policy_loads += 1
             self._tally.policies_stale = 0
+            self._warn()
             log.info("reloaded the policies", extra={"fields": {"tenants": len(result.tenants)}})
+
+    def _warn(self) -> None:
+        new = [each for each in self._folder.warnings if each not in self._warned]
+        self._warned = set(self._folder.warnings)
+        for problem in new[:_MAX_LOGGED]:
+            fields = {"problem": str(problem), "problems": len(new)}
+            log.warning("loaded a policy file that looks wrong", extra={"fields": fields})
 
     def _count_failure(self) -> None:
         self._tally.policy_load_failures += 1

@@ -1,13 +1,15 @@
 """From the bytes of a tenant file to a Tenant, or to everything that is wrong with it."""
 
-import re
+import codecs
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import islice
 from math import inf
 from typing import Any, Final
 
+from pgdeadline.policy import characters
 from pgdeadline.policy.keys import ROUTE, TABLES, TOP, Keys, Share, show
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.policy.tenant import CEILINGS, LockRetry, Table, Tenant, TenantLimits
@@ -39,32 +41,60 @@ class BadPolicies(Exception):
 
 def read_tenant(name: str, data: bytes, file: str) -> Tenant:
     """Raises BadPolicies, with problems that name `file`."""
-    reader = _Reader(file)
-    tenant = reader.tenant(name, _document(data, file))
+    text, document = _document(data, file)
+    reader = _Reader(file, text)
+    tenant = reader.tenant(name, document)
     if reader.problems:
         raise BadPolicies(reader.problems)
     return tenant
 
 
-def _document(data: bytes, file: str) -> dict[str, Any]:
+def is_empty(data: bytes) -> bool:
+    return not data.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def warnings_for(tenant: Tenant, data: bytes, file: str) -> tuple[Problem, ...]:
+    """What is likely a mistake in a file that has loaded."""
+    if is_empty(data):
+        cause = "is empty, so it sets no limits: write it again, put a comment in it, or remove it"
+        return (Problem(file, "", cause),)
+    text = characters.decode(data)
+    lists: dict[str, Iterable[str]] = {
+        "[match] user": tenant.users,
+        "[match] database": tenant.databases,
+        "tenant_tags": tenant.tenant_tags,
+        "[routes]": tenant.routes,
+    }
+    found = (
+        Problem(file, key, f"{name[:_MAX_SHOWN]!a} may never match, since {cause}")
+        for key, names in lists.items()
+        for name in names
+        if (cause := characters.in_name(name, text))
+    )
+    return tuple(islice(found, MAX_PROBLEMS))
+
+
+def _document(data: bytes, file: str) -> tuple[str, dict[str, Any]]:
     try:
         if len(data) <= MAX_FILE_BYTES:
-            return tomllib.loads(data.decode("utf-8-sig"))
-        text = f"larger than {MAX_FILE_BYTES >> 10} kB: use globs for routes and names"
-    except UnicodeDecodeError:
-        text = "not UTF-8: save it with that encoding"
+            text = characters.decode(data)
+            return text, tomllib.loads(text)
+        cause = f"larger than {MAX_FILE_BYTES >> 10} kB: use globs for routes and names"
+    except UnicodeDecodeError as error:
+        cause = characters.not_utf8(error)
     except (ValueError, RecursionError) as error:
-        text = f'not valid TOML: {error}: write each key and [table] once, as key = "value"'
-        # Escaped, so that a curly quote or a no-break space shows.
-        if position := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
-            line = data.decode("utf-8-sig").split("\n")[int(position[1]) - 1]
-            text += f"; the line reads {line.strip()[:_MAX_SHOWN]!a}"
-    raise BadPolicies([Problem(file, "", text)])
+        line = text.split("\n")[characters.error_position(error, text)[0] - 1].strip(" \t\r")
+        why = characters.in_syntax(error, text) or (
+            f'{error}: write each key and [table] once, as key = "value"'
+        )
+        cause = f"not valid TOML: {why}; the line reads {line[:_MAX_SHOWN]!a}"
+    raise BadPolicies([Problem(file, "", cause)])
 
 
 class _Reader:
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, text: str) -> None:
         self.file = file
+        self.text = text
         self.problems: list[Problem] = []
 
     def tenant(self, name: str, document: dict[str, Any]) -> Tenant:
@@ -122,7 +152,11 @@ class _Reader:
                     raise ValueError("is set twice: keep one")
                 values[key] = keys[key](value)
             except ValueError as error:
-                self._say(f"{where} {written}".lstrip(), str(error))
+                odd = "" if key in keys else characters.in_word(written, self.text)
+                if not odd and key in keys and isinstance(value, str):
+                    is_name = key in ("user", "database", "tenant_tags")
+                    odd = (characters.in_name if is_name else characters.in_word)(value, self.text)
+                self._say(f"{where} {written}".lstrip(), f"{error}; {odd}" if odd else str(error))
         if isinstance(lock := values.get("lock"), Share):
             values.update(lock=inf, lock_share=float(lock))
         elif lock is not None:
