@@ -58,6 +58,8 @@ def warnings_for(tenant: Tenant, data: bytes, file: str) -> tuple[Problem, ...]:
     if is_empty(data):
         cause = "is empty, so it sets no limits: write it again, put a comment in it, or remove it"
         return (Problem(file, "", cause),)
+    if data.isascii():
+        return ()
     text = characters.decode(data)
     lists: dict[str, Iterable[str]] = {
         "[match] user": tenant.users,

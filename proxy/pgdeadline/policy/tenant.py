@@ -14,6 +14,7 @@ Table = Mapping[str, Any]
 
 # A route or a tagged tenant is the client's own claim, so it can only tighten these.
 CEILINGS: Final = ("max", "transaction", "idle_in_transaction")
+_NO_GLOBS: Final = Globs(())
 _NEED_A_LOOK: Final = ("default", "lock", *CEILINGS)
 
 
@@ -49,8 +50,9 @@ class Tenant:
 
     def __post_init__(self) -> None:
         routes = sorted(filter(is_glob, self.routes), key=lambda glob: glob.count("*") - len(glob))
-        object.__setattr__(self, "_route_globs", Globs(routes))
-        object.__setattr__(self, "_tag_globs", Globs(self.tenant_tags))
+        object.__setattr__(self, "_route_globs", Globs(routes) if routes else _NO_GLOBS)
+        tags = self.tenant_tags
+        object.__setattr__(self, "_tag_globs", Globs(tags) if tags else _NO_GLOBS)
 
     @property
     def mode(self) -> Mode:
