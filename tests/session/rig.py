@@ -81,6 +81,7 @@ class Rig:
             budget=rule or {}, routes=routes or {}, limits=limits, lock_retry=lock_retry
         )
         self.context.policies = Policies([tenant])
+        self.context.gates.adopt(self.context.policies.slots, self.now)
         self.rule = self.context.policies.rule(tenant, "")
         self.rules.append((self.now, self.rule))
 

@@ -72,7 +72,6 @@ class Session:
         # The owners of what budgets add to it.
         budgets = self._budgets = Budgets(context, startup, state, names, parameters)
         injector = TimeoutInjector(state, backend)
-        admission = self._admission = Admission(context, state)
         reservation = Reservation(backend, state)
         watchdog = self._watchdog = Watchdog(context, backend, queue)
         waiting = self._waiting = Waiting()
@@ -80,6 +79,7 @@ class Session:
         idle = self._idle = IdleTimers(context, queue, state, budgets, aborted, waiting, now)
         blame = Blame(context.tally, injector, watchdog)
         reporter = self._reporter = Reporter(context.tally, backend.pid, parameters)
+        admission = self._admission = Admission(context, state, reporter)
         ending = self._ending = Ending(context, backend, queue, stream, watchdog, waiting, reporter)
         # The steps of a request, which work through those.
         scheduler = Scheduler(
