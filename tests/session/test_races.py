@@ -77,7 +77,8 @@ def test_a_cancel_is_withdrawn_if_the_statement_ends_while_it_connects(rig):
 def test_a_statement_that_catches_cancels_is_given_up(rig):
     assert rig.query(insert(1, 60_000, timeout=50, function="stubborn")).sqlstates == ["08007"]
     assert len(rig.cancels) > 3
-    assert rig.ended_at == pytest.approx(1.05)
+    dialling = len(rig.cancels) * rig.cancel_connect
+    assert rig.ended_at == pytest.approx(1.05 + dialling + rig.cancel_travel + rig.latency)
 
 
 def test_a_cancelled_wait_for_a_standby_is_an_unknown_outcome():

@@ -268,7 +268,7 @@ class Responder:
                 execution.retry = self._retry_for(execution, purpose, failure, fields, now)
             self._record(execution, purpose, failure)
         if execution.has_failed():
-            self._watchdog.note_failure()
+            self._watchdog.note_failure(now)
         if queue.recount_after_copy(execution, Purpose.RECOUNT_SYNCS):
             self._state.note_sync()
         elif self._is_over(execution):

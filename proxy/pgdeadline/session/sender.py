@@ -187,7 +187,7 @@ class Sender:
         execution = self._execution(NO_JOB, NO_INJECTION, now)
         execution.own_purpose = purpose
         self._watch_if_first(execution)
-        if self._state.is_batch_open():
+        if self._state.is_batch_open() or purpose is Purpose.ROLL_BACK:  # for a sign of life
             self.sync(execution, Purpose.SYNC)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()

@@ -116,6 +116,7 @@ class Session:
     def server_data(self, data: bytes, now: float) -> None:
         if self._ending.end() is None:
             gone = self._ending.client() is Client.GONE
+            self._watchdog.note_heard(now)
             self._responder.read(data, now)
             if gone:
                 self._stream.take_output()
@@ -159,6 +160,19 @@ class Session:
         """The server has closed the cancel's socket, or nothing was sent on it."""
         self._watchdog.cancel_ended(now)
         self.tick(now)
+
+    def cancel_failed(self, now: float) -> None:
+        """The cancel's socket could not be opened."""
+        self._watchdog.note_failed_dial()
+        self.cancel_ended(now)
+
+    def server_took_data(self, now: float) -> None:
+        """More of what was written has reached it. Report this while `follows_server`."""
+        self._watchdog.note_upload(now)
+
+    def server_has_data(self, now: float) -> None:
+        """It has sent what the caller has yet to read. Report this while `follows_server`."""
+        self._watchdog.note_heard(now)
 
     def client_cancelled(self, now: float) -> None:
         """The client's own CancelRequest is passing through this process."""
@@ -231,6 +245,13 @@ class Session:
 
     def wants_cancel(self) -> bool:
         return self._ending.end() is None and self._watchdog.wants_cancel()
+
+    def has_cancelled(self) -> bool:
+        """Whether the cancel that it wants is a repeat."""
+        return self._watchdog.cancels_landed() > 0
+
+    def follows_server(self) -> bool:
+        return self._watchdog.follows_server()
 
     def is_holding(self) -> bool:
         """Whether more input from the client would only pile up."""

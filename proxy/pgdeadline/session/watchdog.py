@@ -10,16 +10,17 @@ from typing import Final
 
 from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.session.context import Backend, Context
-from pgdeadline.session.execution import Execution, Queue
+from pgdeadline.session.execution import Execution, Purpose, Queue
 from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import STATEMENT
+from pgdeadline.session.patience import Patience
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = [0.02, 0.04, 0.08, 0.16, 0.25]
 # The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
 _TIMER_SLACK: Final = 0.0035
-# A cancel that is being worked on gets this many times give_up_after. Pgpool takes 1 s a node.
-_CANCEL_PATIENCE: Final = 4
+_LOOK_EVERY: Final = 0.05  # at an upload whose end may still be in the socket's buffers
+_LONG_TEXT: Final = 64 << 10  # a shorter one takes no time to upload
 _COPY_FAIL: Final = messages.CopyFail.build(reason=b"stopped by pgdeadline")
 
 
@@ -34,7 +35,7 @@ class Phase(Enum):
 
 class Cancel(Enum):
     NONE = auto()
-    WANTED = auto()
+    WANTED = auto()  # it is in the proxy's queue, or dialling
     IN_FLIGHT = auto()
 
 
@@ -47,14 +48,15 @@ class Watchdog:
         self._execution: Execution | None = None
         self._phase = Phase.RUNNING
         self._started = 0.0
-        self._due = self._cancel_at = inf
+        self._due = self._cancel_at = self._look_at = inf
+        self._limit_fires_at = -inf  # the server's own timer
         self._cancels = 0
-        self._client_cancelled = self._uploading = False
+        self._client_cancelled = self._uploading = self._dial_failed = False
         # A cancel can outlast the execution that it was meant for, and so can these.
         self._cancel = Cancel.NONE
         self._cancelled_job: Job | None = None  # the last of this batch
-        self._give_up_at = inf
-        self._cancel_patience_ends = inf
+        self._patience = Patience(context.give_up_after)
+        self._rolling_back = False  # the server is silent until that is done
 
     def started(self) -> float:
         return self._started
@@ -85,48 +87,66 @@ class Watchdog:
     def has_client_cancelled(self) -> bool:
         return self._client_cancelled
 
+    def follows_server(self) -> bool:
+        """Whether it matters now how the server's socket is doing."""
+        return self._patience.is_started() or self._look_at != inf
+
     def gives_up_at(self, patient: bool) -> float:
-        if patient and self._cancel is Cancel.IN_FLIGHT:
-            return max(self._give_up_at, self._cancel_patience_ends)
-        return self._give_up_at
+        """`patient`: there is a client whose connection is worth saving."""
+        if not self._patience.is_started():
+            return inf
+        at = self._patience.ends_at(
+            self._rolling_back and self._execution is not None,
+            patient and self._cancel is Cancel.IN_FLIGHT,
+        )
+        return max(at, self._limit_fires_at + self._context.give_up_after) if patient else at
 
     def wake_at(self) -> float:
-        return self._due if self._phase is Phase.RUNNING else self._cancel_at
+        return min(self._due, self._look_at) if self._phase is Phase.RUNNING else self._cancel_at
 
     def watch(self, execution: Execution | None, started: float) -> None:
         """The server has answered all that came before this one."""
-        self._execution, self._phase, self._started = execution, Phase.RUNNING, started
-        self._due = self._cancel_at = inf
-        self._cancels, self._client_cancelled, self._uploading = 0, False, False
+        self._execution, self._phase = execution, Phase.RUNNING
+        self._cancels, self._client_cancelled, self._dial_failed = 0, False, False
         if self._cancel is not Cancel.IN_FLIGHT:
-            self._cancel, self._give_up_at = Cancel.NONE, inf
-        budget = None if execution is None else execution.job.budget
-        if execution is None or budget is None or execution.refusal is not None:
-            return
-        # Like the server's own timer, a `timeout` starts once the message has been uploaded.
-        self._uploading = execution.job.request.streams and not self._is_uploaded(execution)
-        timeout_at = inf if self._uploading else started + budget.timeout
-        due = self._due = self._cancel_at = min(timeout_at, budget.transaction.due)
-        limit, statement = execution.limits()[STATEMENT], execution.job.statement
-        # The server's timer starts again at each command, and does not free a stalled COPY.
-        timed = limit != 0 and len(statement.commands) == 1 and not statement.copy_in
-        if timed and max(started, execution.sent_at) + limit / 1000 <= due + _TIMER_SLACK:
-            self._cancel_at = due + self._context.cancel_grace
+            self._cancel = Cancel.NONE
+            self._patience.clear()
+        self._start_timer(started)
+
+    def note_heard(self, now: float) -> None:
+        """The server has sent something."""
+        if self._patience.is_started():
+            self._patience.extend(now)
+            if self._execution is not None and self._execution.own_purpose is Purpose.ROLL_BACK:
+                self._rolling_back = True
 
     def note_upload(self, now: float) -> None:
-        """More of a large message has been sent."""
-        if self._uploading and self._phase is Phase.RUNNING and not self._queue.is_mid_message():
-            self.watch(self._execution, now)
+        """More of a large message has been sent, or has left the socket's buffers."""
+        self._patience.extend(now)
+        execution = self._execution
+        if self._phase is Phase.RUNNING:
+            if self._look_at != inf or (self._uploading and not self._queue.is_mid_message()):
+                self._start_timer(now)
+        elif (
+            execution is not None
+            and len(execution.job.request.text) > _LONG_TEXT
+            and self._limit_fires_at != -inf
+            and not self._patience.is_used_up(now)
+        ):
+            # The server's timer starts only once it has read the whole text.
+            self._limit_fires_at = now + execution.limits()[STATEMENT] / 1000
 
     def expect_quick_answer(self, now: float) -> None:
-        """What is left takes no time on a server that is alive, and is not to be cancelled."""
+        """A server that is alive answers what is left at once. It is not to be cancelled."""
         if self._phase is not Phase.STOPPING:
             self._phase = Phase.FINISHING
-        self._cancel_at = inf
-        self._withdraw_cancel()
-        self._give_up_at = min(self._give_up_at, now + self._context.give_up_after)
+        self._cancel_at, self._limit_fires_at = inf, -inf
+        self._withdraw_cancel(now)
+        self._patience.start(now)
 
     def tick(self, now: float) -> None:
+        if self._look_at <= now:
+            self._look_at = now + _LOOK_EVERY
         if self._cancel_at <= now:
             self.stop(now)
         elif self._due <= now and self._phase is Phase.RUNNING:
@@ -135,7 +155,7 @@ class Watchdog:
     def stop(self, now: float) -> None:
         execution = self._execution
         self._cancel_at = inf
-        self._give_up_at = min(self._give_up_at, now + self._context.give_up_after)
+        self._patience.start(now)
         if execution is None or execution.has_failed():
             self._phase = Phase.FINISHING  # only its ReadyForQuery is to come
             return
@@ -143,17 +163,21 @@ class Watchdog:
         self.note_copy()
         if self._backend.key and self._cancel is Cancel.NONE:
             self._cancel = Cancel.WANTED
+            if not self._dial_failed:
+                self._patience.pause(now)
 
     def note_copy(self) -> None:
         """A backend that waits for CopyData takes no notice of a cancel."""
         if self._phase is Phase.STOPPING and self._queue.copy() is Copy.IN:
             self._queue.end_copy(_COPY_FAIL)
 
-    def note_failure(self) -> None:
-        self._withdraw_cancel()
+    def note_failure(self, now: float) -> None:
+        """Postgres reports an error first, and then undoes the work."""
+        self._withdraw_cancel(now)
+        self._rolling_back = True
 
     def note_batch_end(self) -> None:
-        self._cancelled_job = None
+        self._cancelled_job, self._rolling_back = None, False
 
     def note_client_cancel(self) -> None:
         self._client_cancelled = True
@@ -162,25 +186,55 @@ class Watchdog:
         """Whether a cancel whose socket is ready is still wanted. If so it counts as sent."""
         if self._cancel is not Cancel.WANTED or self._execution is None:
             return False
+        self._patience.resume(now)
+        self._dial_failed = False
         if not self._cancels:
-            self._cancel_patience_ends = now + _CANCEL_PATIENCE * self._context.give_up_after
+            self._patience.note_first_cancel(now)
         self._cancel, self._cancelled_job = Cancel.IN_FLIGHT, self._execution.job
         self._cancels += 1
         return True
 
+    def note_failed_dial(self) -> None:
+        """From here on the wait for a cancel's socket is the server's doing."""
+        self._dial_failed = True
+
     def cancel_ended(self, now: float) -> None:
         """The server has closed the cancel's socket, or it could not be opened."""
+        self._patience.resume(now)
+        if self._cancel is Cancel.IN_FLIGHT and self._cancels == 1:
+            self._patience.extend(now)  # it may have waited behind our others until now
         self._cancel = Cancel.NONE
         if self._phase is Phase.STOPPING:
             pause = _REPEAT_AFTER[min(max(self._cancels, 1), len(_REPEAT_AFTER)) - 1]
             self._cancel_at = now + pause
         elif self._phase is not Phase.FINISHING:
-            self._give_up_at = inf
+            self._patience.clear()
+
+    def _start_timer(self, started: float) -> None:
+        execution = self._execution
+        self._started, self._uploading, self._limit_fires_at = started, False, -inf
+        self._due = self._cancel_at = self._look_at = inf
+        budget = None if execution is None else execution.job.budget
+        if execution is None or budget is None or execution.refusal is not None:
+            return
+        # Like the server's own timer, a `timeout` starts once the message has been uploaded.
+        if execution.job.request.streams:
+            self._uploading = not self._is_uploaded(execution)
+            self._look_at = inf if self._uploading else started + _LOOK_EVERY
+        timeout_at = inf if self._uploading else started + budget.timeout
+        due = self._due = self._cancel_at = min(timeout_at, budget.transaction.due)
+        limit, statement = execution.limits()[STATEMENT], execution.job.statement
+        # The server's timer starts again at each command, and does not free a stalled COPY.
+        if limit != 0 and len(statement.commands) == 1 and not statement.copy_in:
+            self._limit_fires_at = max(started, execution.sent_at) + limit / 1000
+            if self._limit_fires_at <= due + _TIMER_SLACK:
+                self._cancel_at = due + self._context.cancel_grace
 
     def _is_uploaded(self, execution: Execution) -> bool:
         last = self._queue.last()
         return last is not None and not (self._queue.is_mid_message() and last.subject is execution)
 
-    def _withdraw_cancel(self) -> None:
+    def _withdraw_cancel(self, now: float) -> None:
         if self._cancel is Cancel.WANTED:
             self._cancel = Cancel.NONE
+            self._patience.resume(now)
