@@ -187,7 +187,7 @@ def test_a_killed_workers_commit_is_never_cancelled(start_proxy, servers, commit
         backend.until("QS")
     for pid in proxy.workers():
         os.kill(pid, signal.SIGKILL)
-    assert upstream.next_cancel()[0] == 2
+    assert [upstream.next_cancel()[0] for _ in range(3)] == [2, 2, 2]
     wait_until(lambda: proxy.log().count("a worker ended") == 2)
-    wait_until(lambda: proxy.metrics().total("pgdeadline_cancels_sent_total") >= 1)
-    assert proxy.metrics().total("pgdeadline_cancels_sent_total") == 1
+    wait_until(lambda: proxy.metrics().total("pgdeadline_cancels_sent_total") >= 3)
+    assert proxy.metrics().total("pgdeadline_cancels_sent_total") == 3

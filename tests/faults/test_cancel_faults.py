@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from pgdeadline.net.cancel_queue import MAX_IN_FLIGHT
 from tests.e2e.helpers import (
     SLEEP,
     TIMEOUT_MESSAGE,
@@ -145,9 +146,9 @@ def test_a_thousand_clients_leave_at_once(start_proxy, servers):
         assert backend.read().kind == "Q"
     for client in clients:
         client.close()
-    first = [fake.next_cancel()[0] for _ in range(16)]
+    first = [fake.next_cancel()[0] for _ in range(MAX_IN_FLIGHT)]
     time.sleep(0.3)
-    assert proxy.metrics().total("pgdeadline_cancels_sent_total") == 16
+    assert proxy.metrics().total("pgdeadline_cancels_sent_total") == MAX_IN_FLIGHT
     fake.release_cancels()
     waiting = dict(backends)
     while waiting:

@@ -1,9 +1,13 @@
-"""A relay in front of Postgres that can delay, lose or sit on CancelRequests."""
+"""Relays in front of Postgres: one that tampers with CancelRequests, and one that is slow."""
 
+import asyncio
 import contextlib
 import socket
 import threading
 import time
+from collections import deque
+
+import uvloop
 
 from tests.support.postgres import Endpoint
 from tests.support.wire import CANCEL_CODE
@@ -61,6 +65,90 @@ class Link(Endpoint):
             if self._answer or not is_cancel:
                 threading.Thread(target=_copy, args=[near, far], daemon=True).start()
                 _copy(far, near)
+
+
+class SlowLink(Endpoint):
+    """Adds `round_trip` seconds, to connecting as well, and takes `upload` bytes a second from
+    each connection. It passes TLS through."""
+
+    def __init__(self, postgres, round_trip=0.0, upload=None):
+        self.postgres = postgres
+        self.delay, self.upload = round_trip / 2, upload
+        self.ends = set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        if upload:  # so that the backlog stays with the sender, as on a real link
+            self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        self.host, self.port = self._listener.getsockname()
+
+    def __enter__(self):
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=uvloop.run, args=[self._run()], daemon=True)
+        self._listener.listen(1024)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        self._thread.join()
+
+    async def _run(self):
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: _End(self), sock=self._listener, backlog=1024)
+        await asyncio.to_thread(self._over.wait)
+        server.close()
+        for end in list(self.ends):
+            end.transport.abort()
+
+
+class _End(asyncio.Protocol):
+    """One socket of a SlowLink. What it reads goes to the other, late."""
+
+    def __init__(self, link, other=None):
+        self._link, self._other = link, other
+        self._is_near = other is None
+        self._loop = asyncio.get_running_loop()
+        self._travelling = deque()
+
+    def connection_made(self, transport):
+        self.transport = transport
+        self._link.ends.add(self)
+        if self._is_near:
+            self._dialling = self._loop.create_task(self._dial())
+
+    async def _dial(self):
+        await asyncio.sleep(2 * self._link.delay)
+        postgres = self._link.postgres
+        try:
+            _, self._other = await self._loop.create_connection(
+                lambda: _End(self._link, self), postgres.host, postgres.port
+            )
+        except OSError:
+            self.transport.abort()
+            return
+        for _ in self._travelling:
+            self._loop.call_later(self._link.delay, self._arrive)
+
+    def data_received(self, data):
+        self._send(data)
+        if self._is_near and self._link.upload:
+            self.transport.pause_reading()
+            self._loop.call_later(len(data) / self._link.upload, self.transport.resume_reading)
+
+    def connection_lost(self, exc):
+        self._link.ends.discard(self)
+        self._send(None)
+
+    def _send(self, data):
+        self._travelling.append(data)
+        if self._other is not None:
+            self._loop.call_later(self._link.delay, self._arrive)
+
+    def _arrive(self):
+        data, transport = self._travelling.popleft(), self._other.transport
+        if data is None:
+            transport.close()
+        elif not transport.is_closing():
+            transport.write(data)
 
 
 def _copy(source, target):

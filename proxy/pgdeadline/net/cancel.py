@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from enum import Enum, auto
+from time import monotonic
 from typing import Final
 
+from pgdeadline.net.cancel_queue import CancelQueue, Turn
 from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from pgdeadline.session.tally import Tally
 from pgdeadline.wire import messages
 
-# Each cancel makes Postgres fork, so many disconnects at once must not send them all together.
-MAX_IN_FLIGHT: Final = 16
 # Pauses before each cancel after a reset. Postgres ignores one that arrives before the statement.
 _AFTER_RESET: Final = (0.0, 0.05, 0.25)
+_MAX_RESETS: Final = 20_000  # dropped connections whose cancels are still to be sent
 _MAX_ANSWER_WAIT: Final = 10.0
+MAX_WAIT_AT_EXIT: Final = 8.0
+_STALLED_AFTER: Final = 2.0  # an exit waits this long for the next dial or answer
 
 
 class Handled(Enum):
@@ -25,6 +28,13 @@ class Handled(Enum):
 Target = Destination | Handled | None  # of a client's cancel; None if no session has its key
 
 
+class Outcome(Enum):
+    ANSWERED = auto()  # the server closed the socket, as it does after acting
+    WITHDRAWN = auto()  # it was no longer wanted
+    UNREACHABLE = auto()  # nothing was sent
+    UNANSWERED = auto()  # it may still take effect
+
+
 class _UntilClosed(asyncio.Protocol):
     def __init__(self) -> None:
         self.closed = asyncio.Event()
@@ -34,67 +44,115 @@ class _UntilClosed(asyncio.Protocol):
 
 
 class Canceller:
-    def __init__(self, connector: Connector, connect_timeout: float, tally: Tally) -> None:
+    def __init__(
+        self, connector: Connector, connect_timeout: float, tally: Tally, window: int
+    ) -> None:
         self._connector = connector
-        self._connect_timeout = connect_timeout
+        self._dial_timeout = min(connect_timeout, _MAX_ANSWER_WAIT)
         self._tally = tally
-        self._in_flight = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._queue = CancelQueue(window)
+        self._resets = 0
+        self._dialled_at = self._answered_at = 0.0  # the last of each
 
     async def cancel(
         self,
         destination: Destination,
         key: bytes,
+        tenant: str,
+        repeat: bool,
         wanted: Callable[[], bool],
         confirm_send: Callable[[], bool],
-    ) -> bool:
-        """Sends the proxy's own cancel. False if it went unanswered, and so may still take effect.
+    ) -> Outcome:
+        """Sends the proxy's own cancel.
 
         `wanted` is asked before connecting, and `confirm_send` just before the packet is written.
         """
-        async with self._in_flight:
-            if not wanted():
-                return True
 
-            def counted() -> bool:
-                sending = confirm_send()
-                self._tally.cancels_sent += sending
-                return sending
+        def counted() -> bool:
+            sending = confirm_send()
+            self._tally.cancels_sent += sending
+            return sending
 
-            answered = await self._send(destination, messages.CancelRequest.build(key=key), counted)
-            self._tally.cancels_failed += not answered
-            return answered is not False
+        turn = await self._queue.wait(destination.address, tenant, repeat, wanted)
+        if turn is Turn.WITHDRAWN:
+            return Outcome.WITHDRAWN
+        outcome = Outcome.UNREACHABLE
+        if turn is Turn.GRANTED:
+            began = monotonic()
+            try:
+                packet = messages.CancelRequest.build(key=key)
+                outcome = await self._send(destination, packet, counted)
+                if self._is_server_silent(outcome, began):
+                    # Otherwise each windowful would wait as long again to find that out.
+                    self._queue.turn_away(destination.address)
+            finally:
+                self._queue.release()
+        self._tally.cancels_failed += outcome in (Outcome.UNREACHABLE, Outcome.UNANSWERED)
+        return outcome
 
-    async def after_reset(self, destination: Destination, key: bytes) -> None:
+    async def after_reset(self, destination: Destination, key: bytes, tenant: str) -> None:
         """Stops a backend whose connection we have dropped, and so cannot watch."""
-        for delay in _AFTER_RESET:
-            await asyncio.sleep(delay)
-            if not await self.cancel(destination, key, lambda: True, lambda: True):
-                return
+        if self._resets >= _MAX_RESETS:
+            self._tally.cancels_failed += 1
+            return
+        self._resets += 1
+        try:
+            for number, delay in enumerate(_AFTER_RESET):
+                await asyncio.sleep(delay)
+                outcome = await self.cancel(destination, key, tenant, number > 0, _always, _always)
+                if outcome is Outcome.UNANSWERED:
+                    return
+        finally:
+            self._resets -= 1
 
     async def forward(self, destination: Destination | None, packet: bytes) -> None:
-        """Forwards a client's own cancel, which MAX_IN_FLIGHT does not delay."""
-        await self._send(destination, packet, lambda: True)
+        """Forwards a client's own cancel, which does not queue."""
+        await self._send(destination, packet, _always)
+
+    async def wait_at_exit(self, done: Callable[[], bool]) -> None:
+        """Waits for `done` as long as cancels get through, and MAX_WAIT_AT_EXIT at most."""
+        began = monotonic()
+        while not done():
+            stalls_at = max(began, self._dialled_at, self._answered_at) + _STALLED_AFTER
+            if monotonic() >= min(stalls_at, began + MAX_WAIT_AT_EXIT):
+                return
+            await asyncio.sleep(0.01)
+
+    def _is_server_silent(self, outcome: Outcome, began: float) -> bool:
+        """Whether this cancel ran out of time, and no other was answered meanwhile."""
+        failed = outcome in (Outcome.UNREACHABLE, Outcome.UNANSWERED)
+        # A refusal comes at once. Half leaves room for a timer that fires early.
+        timed_out = failed and monotonic() - began > self._dial_timeout / 2
+        return timed_out and self._answered_at < began
 
     async def _send(
         self, destination: Destination | None, packet: bytes, confirm_send: Callable[[], bool]
-    ) -> bool | None:
-        """True if the server closed the socket, as it does after acting. None if unreachable."""
+    ) -> Outcome:
         protocol = _UntilClosed()
         try:
-            async with asyncio.timeout(min(self._connect_timeout, _MAX_ANSWER_WAIT)):
+            async with asyncio.timeout(self._dial_timeout):
                 if destination is None:
                     transport, _ = await self._connector.connect(lambda: protocol)
                 else:
                     transport = await self._connector.reconnect(destination, lambda: protocol)
         except (UpstreamError, TimeoutError):
-            return None
+            return Outcome.UNREACHABLE
         try:
-            if not transport.is_closing() and confirm_send():
-                transport.write(packet)
-                async with asyncio.timeout(_MAX_ANSWER_WAIT):
-                    await protocol.closed.wait()
+            if transport.is_closing():
+                return Outcome.UNREACHABLE
+            self._dialled_at = monotonic()
+            if not confirm_send():
+                return Outcome.WITHDRAWN
+            transport.write(packet)
+            async with asyncio.timeout(_MAX_ANSWER_WAIT):
+                await protocol.closed.wait()
         except TimeoutError:
-            return False
+            return Outcome.UNANSWERED
         finally:
             transport.abort()
-        return True
+        self._answered_at = monotonic()
+        return Outcome.ANSWERED
+
+
+def _always() -> bool:
+    return True

@@ -4,7 +4,7 @@ import resource
 from collections.abc import Callable
 from typing import Final
 
-from pgdeadline.net.cancel import MAX_IN_FLIGHT
+from pgdeadline.net.cancel_queue import MAX_IN_FLIGHT
 from pgdeadline.net.login_handler import LoginSocket, Refused
 from pgdeadline.wire import errors
 
@@ -13,12 +13,26 @@ _OWN_FILES: Final = 96  # 64 connections for metrics; the event loop, listeners 
 _SPARE_CLIENTS: Final = 16
 
 
+def cancel_window() -> int:
+    """How many cancels may be in flight. Under a small limit, one for each session."""
+    return max(min(_shared_files() // 3, MAX_IN_FLIGHT), 1)
+
+
+def _file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _shared_files() -> int:
+    """What is left for sessions and their cancels."""
+    return _file_limit() - _OWN_FILES - 2 * _SPARE_CLIENTS
+
+
 class Capacity:
     """Every client counts as two descriptors, its own and the server's, from its accept."""
 
     def __init__(self, sessions: Callable[[], int]) -> None:
-        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_sessions = max((self._files - _OWN_FILES - MAX_IN_FLIGHT) // 2 - _SPARE_CLIENTS, 1)
+        self._files = _file_limit()
+        self.max_sessions = max((_shared_files() - cancel_window()) // 2, 1)
         self._sessions = sessions
         self._silent: dict[LoginSocket, None] = {}  # oldest first
         self._logins: set[LoginSocket] = set()

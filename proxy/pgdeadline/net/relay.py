@@ -10,8 +10,8 @@ from math import inf
 from time import monotonic
 from typing import Final, Protocol, cast
 
-from pgdeadline.net.cancel import Canceller
-from pgdeadline.net.liveness import has_vanished
+from pgdeadline.net.cancel import Canceller, Outcome
+from pgdeadline.net.liveness import bytes_taken, has_unread_data, has_vanished
 from pgdeadline.net.upstream import Destination
 from pgdeadline.observe.incidents import log_entry
 from pgdeadline.observe.tracing import SessionTrace, trace_session
@@ -21,6 +21,7 @@ from pgdeadline.session.session import Session
 MAX_HELD_INPUT: Final = 256 << 10  # past this, a client whose statements wait is not read
 MAX_DRAINED: Final = 32 << 20  # held for a slow client, to free a backend that is out of time
 _WORTH_A_WRITE: Final = 64 << 10
+_UPLOAD_STEP: Final = 1024  # less is SQL of ours, which even a frozen backend's kernel takes
 _PROBE_EVERY: Final = 0.4
 _LINGER: Final = 60.0  # for a slow client to take the last replies of a session that has ended
 _RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
@@ -68,6 +69,7 @@ class Relay:
         self._client_paused = self._server_paused = False
         self.lingering: set[asyncio.Transport] = set()  # closed, but with bytes still to send
         self._cancelling = False
+        self._taken = 0  # by the server, at the last look
         self._closed = False
         self._armed = inf
         self._timer: asyncio.Handle | None = None
@@ -99,6 +101,7 @@ class Relay:
         if self._closed:
             return
         try:
+            self._look_at_server()
             event(monotonic())
             self._act()
         except Exception:
@@ -165,8 +168,20 @@ class Relay:
         if wake_at < self._armed:
             self._arm(wake_at)
 
+    def _look_at_server(self) -> None:
+        """Finds the signs of life that no event reports, or that a busy loop has yet to."""
+        session = self.session
+        if not session.follows_server() or self._server_closing():
+            return
+        before, self._taken = self._taken, bytes_taken(self._server)
+        if self._taken - before >= _UPLOAD_STEP:
+            session.server_took_data(monotonic())
+        if has_unread_data(self._server):
+            session.server_has_data(monotonic())
+
     def _attend(self) -> None:
         session = self.session
+        self._look_at_server()
         overflow = self._client_full and self._client.get_write_buffer_size() > MAX_DRAINED
         if overflow and session.must_read_server() and session.client() is not Client.GONE:
             session.give_up(monotonic())
@@ -229,14 +244,28 @@ class Relay:
 
     async def _cancel(self) -> None:
         session = self.session
-        answered = await self._host.canceller.cancel(
+        outcome = await self._host.canceller.cancel(
             self.destination,
             session.key(),
+            session.tenant(),
+            session.has_cancelled(),
             session.wants_cancel,
-            lambda: session.cancel_leaves(monotonic()),
+            self._cancel_leaves,
         )
         self._cancelling = False
-        self.report(session.cancel_ended if answered else session.give_up)
+        if outcome is Outcome.UNANSWERED:
+            self.report(session.give_up)
+        elif outcome is Outcome.UNREACHABLE:
+            self.report(session.cancel_failed)
+        else:
+            self.report(session.cancel_ended)
+
+    def _cancel_leaves(self) -> bool:
+        leaves = self.session.cancel_leaves(monotonic())
+        wake_at = self.session.wake_at()  # the wait for the server begins, and needs its timer
+        if wake_at < self._armed:
+            self._arm(wake_at)
+        return leaves
 
     def _close(self, end: End) -> None:
         if self._closed:
@@ -254,7 +283,8 @@ class Relay:
                     self._loop.call_later(_LINGER, transport.abort)
                 transport.close()
         if end is End.RESET_AND_CANCEL and self.session.key():
-            self._host.spawn(self._host.canceller.after_reset(self.destination, self.session.key()))
+            key, tenant = self.session.key(), self.session.tenant()
+            self._host.spawn(self._host.canceller.after_reset(self.destination, key, tenant))
         self.session.on_slot_decided(None)
         self._host.ended(self)
 

@@ -1,15 +1,14 @@
 """Everything that the connections of one process share."""
 
 import asyncio
-import contextlib
 import logging
 import socket
 import time
 from collections.abc import Callable, Coroutine
 from typing import Final
 
-from pgdeadline.net.cancel import Canceller, Handled, Target
-from pgdeadline.net.capacity import Capacity
+from pgdeadline.net.cancel import MAX_WAIT_AT_EXIT, Canceller, Handled, Target
+from pgdeadline.net.capacity import Capacity, cancel_window
 from pgdeadline.net.config import Address, Config
 from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
 from pgdeadline.net.listener import Listener
@@ -32,8 +31,8 @@ from pgdeadline.wire.framing import ProtocolError
 _PERIODIC_EVERY: Final = 0.25
 _CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
-_MAX_WAIT_AT_EXIT: Final = 5.0  # caps the wait for work sent before a Terminate, and for cancels
-MAX_STOP_TIME: Final = 2 * _MAX_WAIT_AT_EXIT + 1
+_MAX_GOODBYE_WAIT: Final = 5.0  # caps an exit's wait for work sent before a Terminate
+MAX_STOP_TIME: Final = _MAX_GOODBYE_WAIT + MAX_WAIT_AT_EXIT + 1
 _LAST_LOGINS: Final = 2.0  # how long a drain with no sessions waits for logins under way
 _FIRST_TRANSACTION_WAIT: Final = 0.5  # for a login during a drain to begin its transaction
 
@@ -57,7 +56,9 @@ class Proxy:
         self._certificate: Certificate | None = None
         if config.tls_cert is not None:
             self._certificate = Certificate.load(config.tls_cert, config.tls_key)
-        self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
+        self.canceller = Canceller(
+            self._connector, config.connect_timeout, self.tally, cancel_window()
+        )
         self._relays: set[Relay] = set()
         self._lingering: set[Relay] = set()
         self._unchecked: list[Relay] = []
@@ -141,16 +142,16 @@ class Proxy:
         await self._wait_for_work_before_terminate()
         for relay in list(self._relays):
             relay.report(relay.session.shut_down)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(self.config.give_up_after, _MAX_WAIT_AT_EXIT) + 0.1):
-                while self._relays or any(task.get_name() != "login" for task in self._tasks):
-                    await asyncio.sleep(0.01)
+        await self.canceller.wait_at_exit(self._has_stopped_all_work)
         for task in self._tasks:
             task.cancel()
 
+    def _has_stopped_all_work(self) -> bool:
+        return not self._relays and all(task.get_name() == "login" for task in self._tasks)
+
     async def _wait_for_work_before_terminate(self) -> None:
         """Work sent before a Terminate gets `goodbye_grace`. Other sessions end at once."""
-        until = time.monotonic() + min(self.config.goodbye_grace, _MAX_WAIT_AT_EXIT)
+        until = time.monotonic() + min(self.config.goodbye_grace, _MAX_GOODBYE_WAIT)
         while self._relays:
             await asyncio.sleep(0.01)  # sleep first, so that a pending Terminate is read
             for relay in list(self._relays):

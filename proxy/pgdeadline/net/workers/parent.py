@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Final
 
 from pgdeadline.net.cancel import Canceller, Target
+from pgdeadline.net.capacity import cancel_window
 from pgdeadline.net.config import Config
 from pgdeadline.net.connections import Connections, TooManyConnections
 from pgdeadline.net.server import MAX_STOP_TIME, wait_for
@@ -43,7 +44,9 @@ class Parent:
         self.config = config
         self.tally = Tally()
         self._start = m.Start(config, log_format, log_level)
-        self._canceller = Canceller(Connector(config.upstream), config.connect_timeout, self.tally)
+        self._canceller = Canceller(
+            Connector(config.upstream), config.connect_timeout, self.tally, cancel_window()
+        )
         self._policies = Policies()
         self._connections = Connections()
         self._gates = Gates()
@@ -53,7 +56,7 @@ class Parent:
         self._owners: dict[bytes, Child] = {}  # by cancel key
         self._supervisors: list[asyncio.Task[None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self._cancels: set[asyncio.Task[bool]] = set()
+        self._cancels: set[asyncio.Task[None]] = set()
         self._ending = asyncio.Event()
         self._deaths = 0
 
@@ -105,7 +108,7 @@ class Parent:
         for child in self._children:
             child.kill()
         await asyncio.gather(*self._supervisors)
-        await wait_for(lambda: not self._cancels, _MAX_ANSWER_WAIT)
+        await self._canceller.wait_at_exit(lambda: not self._cancels)
         for task in (*self._tasks, *self._cancels):
             task.cancel()
 
@@ -180,13 +183,9 @@ class Parent:
         """Postgres does not notice a closed socket while it works."""
         if session.permit is None or session.destination is None:
             return
-        if (
-            self._policies.for_login(session.permit.user, session.permit.database).mode
-            is Mode.ENFORCE
-        ):
-            cancel = self._canceller.cancel(
-                session.destination, session.key, lambda: True, lambda: True
-            )
+        tenant = self._policies.for_login(session.permit.user, session.permit.database)
+        if tenant.mode is Mode.ENFORCE:
+            cancel = self._canceller.after_reset(session.destination, session.key, tenant.name)
             task = asyncio.create_task(cancel)
             self._cancels.add(task)
             task.add_done_callback(self._cancels.discard)
