@@ -22,7 +22,7 @@ services:
       PGDEADLINE_UPSTREAM: postgresql://postgres:5432
       PGDEADLINE_POLICIES: /etc/pgdeadline/tenants
       PGDEADLINE_DRAIN_TIMEOUT: 30s
-    stop_grace_period: 35s # More than drain_timeout.
+    stop_grace_period: 40s # drain_timeout, and time for the last cancels.
     volumes:
       - ../tenants:/etc/pgdeadline/tenants:ro
     ports:

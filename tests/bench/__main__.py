@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.bench import latency, memory, overload, speed
+from tests.bench import latency, memory, overload, speed, storm
 
 # A part has `add_options(parser)` and `main(options)`.
-PARTS = {"speed": speed, "latency": latency, "memory": memory, "overload": overload}
+PARTS = {"speed": speed, "latency": latency, "memory": memory, "overload": overload, "storm": storm}
 
 
 def main():

@@ -63,7 +63,7 @@ SETTINGS: Final = (
     Setting("cancel_grace", "DURATION", values.grace, "50ms",
             "time that the server's own timer gets before the proxy cancels"),
     Setting("give_up_after", "DURATION", values.limit, "1s",
-            "time from the first cancel until the proxy drops the connection"),
+            "silence after a cancel until the proxy drops the connection"),
     Setting("goodbye_grace", "DURATION", values.grace, "250ms",
             "time that work sent ahead of an orderly disconnect may run on"),
     Setting("drain_timeout", "DURATION", values.grace, "30s",
