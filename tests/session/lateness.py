@@ -57,10 +57,16 @@ class Lateness:
         ]
         pauses = sum(REPEATS[min(at, len(REPEATS) - 1)] for at in range(len(missed)))
         stopped = start + trip + len(missed) * (trip + weather.latency) + pauses
-        gives_up = start + self.context.give_up_after
         if any(each.answered == inf for each in missed):
             return cancels[0].left + PATIENCE * self.context.give_up_after
-        return min(stopped, gives_up + trip + weather.latency)
+        return min(stopped, self.giving_up(since, start, end) + trip + weather.latency)
+
+    def giving_up(self, since, start, end):
+        """Neither the dialling of cancels nor the first one's trip is the server's silence."""
+        weather = self.worst(since, end)
+        dials = 1 + sum(since <= each.left <= end for each in self.rig.cancels)
+        ours = dials * weather.cancel_connect + weather.cancel_travel + weather.latency
+        return start + ours + self.context.give_up_after
 
     def limit_must_apply(self, allowance):
         """Whether the docs promise that the server itself gets this statement's limits."""
@@ -153,7 +159,7 @@ class Lateness:
         since = min([rig.left_at] + [each.earliest for each in self.allowances[-1:]])
         slack = self.slack(rig.left_at, rig.ended_at)
         bound = self.cancelling(since, start, rig.ended_at, busy_from) + slack
-        bound = min(bound, start + self.context.give_up_after + slack)
+        bound = min(bound, self.giving_up(since, start, rig.ended_at) + slack)
         assert rig.ended_at <= bound, f"the session outlives its client until {rig.ended_at}"
         clean_up = {each.request.number for each in self.allowances if each.is_clean_up}
         stubborn = {work.request for work in works if "stubborn" in work.sql}

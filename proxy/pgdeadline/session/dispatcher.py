@@ -167,9 +167,10 @@ class Dispatcher:
         if hold.reason is Reason.SLOT and self._admission.must_ask_for(job):
             self._admission.ask(job, now)
             return True
-        if hold.question is not None:
+        question = hold.question
+        if question is not None:
             self._waiting.hold(hold, job, now)
-            self._sender.ask(job, hold.question, now)
+            self._sender.ask(job, question, now)
             return self._backend.is_pooled()
         return hold.reason is Reason.POOLER and self._sender.reserve_backend(job, now)
 

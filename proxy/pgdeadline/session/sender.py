@@ -226,7 +226,7 @@ class Sender:
         execution = self._execution(NO_JOB, NO_INJECTION, now)
         execution.own_purpose = purpose
         self._watch_if_first(execution)
-        if self._state.is_batch_open():
+        if self._state.is_batch_open() or purpose is Purpose.ROLL_BACK:  # for a sign of life
             self.sync(execution, Purpose.SYNC)
         if self._state.block() is Block.FAILED and not self._backend.replication:
             # If it was our SQL that failed, its Close was skipped and its portal is still there.
