@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgdeadline.sql.reader import dialect, read_in_full, read_statement
-from pgdeadline.sql.statement import Command, Kind, SetLocal
+from pgdeadline.sql.statement import Command, Kind, SetLocal, Value
 
 UTF8 = dialect("UTF8", True)
 
@@ -216,8 +216,8 @@ FIELDS = {
         ],
         False: ["SHOW client_encoding", "ALTER ROLE r SET client_encoding = 'GBK'", "SET a = 1"],
     },
-    "disables_timeout": {
-        True: [
+    "timeout_set": {
+        Value.ZERO: [
             *(
                 f"SET statement_timeout = {zero}"
                 for zero in ("0", "'0'", "'0 ms'", "-0", "0.0", "'0x0'", '"0s"', "'100us'", "$$0$$")
@@ -226,12 +226,14 @@ FIELDS = {
             "RESET ALL; SET statement_timeout = 0; SET lock_timeout = 5",
             "SELECT pg_catalog.set_config('statement_timeout', '0'::text, 'f')",
         ],
-        False: [
-            "SET statement_timeout = 1",
+        Value.DEFAULT: [
             "SET statement_timeout TO DEFAULT",
             "SET statement_timeout = 0; RESET statement_timeout",
             "RESET ALL",
             "DISCARD ALL",
+        ],
+        Value.OTHER: [
+            "SET statement_timeout = 1",
             "SELECT set_config('statement_timeout', coalesce($1, '0'), false)",
         ],
         None: [
@@ -242,12 +244,13 @@ FIELDS = {
             "PREPARE p AS SELECT set_config('statement_timeout', '0', false)",
         ],
     },
-    "disables_timeout_locally": {
-        True: [
+    "timeout_set_locally": {
+        Value.ZERO: [
             "SET LOCAL statement_timeout = 0",
             "SELECT set_config('statement_timeout','0',true)",
         ],
-        False: ["SET LOCAL statement_timeout = '1s'"],
+        Value.OTHER: ["SET LOCAL statement_timeout = '1s'"],
+        Value.DEFAULT: ["SET LOCAL statement_timeout TO DEFAULT"],
         None: ["SET LOCAL statement_timeout = 0; SET statement_timeout = 5"],
     },
     "prepares": {

@@ -13,7 +13,7 @@ from pgdeadline.policy.keys import ROUTE, show
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.policy.tenant import Tenant
-from pgdeadline.session.opt_out import TimeoutOptOut
+from pgdeadline.session.opt_out import OptOuts
 from pgdeadline.session.retries import is_undone_whole
 from pgdeadline.sql.reader import dialect, read_in_full
 from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
@@ -33,7 +33,7 @@ def explain(folder: str | None, user: str, database: str, application: str, sql:
     budget = None
     if rule.mode is not Mode.OFF:
         transaction.limit(rule)
-        budget = budget_for(statement, transaction, rule, TimeoutOptOut({}).applies_to(statement))
+        budget = budget_for(statement, transaction, rule, OptOuts({}).spares_default(statement))
 
     who = [("tenant", login.name, _why_tenant(policies, login, _cut(user), _cut(database)))]
     if tagged := policies.tagged(login, tags.tenant):
@@ -137,8 +137,8 @@ def _notes(statement: Statement, rule: Rule, budget: Budget | None) -> Iterator[
         yield "replication commands are never timed."
     elif rule.default < inf and statement.kind is not Kind.DATA:
         yield "default spares this statement: it is for data statements, not DDL or maintenance."
-    elif rule.default < inf and TimeoutOptOut({}).applies_to(statement):
-        yield "default spares this statement: it sets statement_timeout to 0."
+    elif rule.default < inf and OptOuts({}).spares_default(statement):
+        yield "default spares this statement: it sets statement_timeout to 0, or with SET LOCAL."
     if budget is None:
         return
     left = budget.left(0.0, 0.0)

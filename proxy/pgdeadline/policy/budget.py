@@ -117,7 +117,7 @@ def inherited_budget(statement: Statement, transaction: Transaction) -> Budget |
 def budget_for(
     statement: Statement, transaction: Transaction, rule: Rule, opted_out: bool
 ) -> Budget | None:
-    """None if nothing limits it. `opted_out`: the session has switched its own timeout off."""
+    """None if nothing limits it. `opted_out`: the session's own timeout replaces `default`."""
     kind, tags = statement.kind, statement.tags
     if kind is Kind.CLEANUP or kind is Kind.REPLICATION:
         return None

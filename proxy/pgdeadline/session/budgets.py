@@ -13,7 +13,7 @@ from pgdeadline.protocol.request import NO_STATEMENT, Request
 from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session.context import Context
 from pgdeadline.session.job import Job
-from pgdeadline.session.opt_out import TimeoutOptOut
+from pgdeadline.session.opt_out import OptOuts
 from pgdeadline.session.tally import Series
 from pgdeadline.sql.statement import Kind, Statement, Tags
 
@@ -39,7 +39,7 @@ class Budgets:
         self._names = names
         self._parameters = parameters
         self._user, self._database = startup.user, startup.database
-        self._opt_out = TimeoutOptOut(startup.parameters)
+        self._opt_out = OptOuts(startup.parameters)
         self._policies = context.policies
         self._tenant = self._policies.for_login(self._user, self._database)
         # For statements without a route of their own.
@@ -72,6 +72,10 @@ class Budgets:
         transaction = self.transaction()
         rule = self._rule if transaction is None else transaction.rule or self._rule
         return rule.mode is not Mode.ENFORCE
+
+    def may_idle(self) -> bool:
+        """Whether the session has opted out of `idle_in_transaction`."""
+        return self._opt_out.spares_idle()
 
     def route_of(self, transaction: Transaction) -> str:
         return transaction.route or self._route
@@ -141,10 +145,12 @@ class Budgets:
     def note_sync(self) -> None:
         self._batch_budget = None
 
-    def note_finished(self, job: Job, started: float, succeeded: bool, now: float) -> None:
+    def note_finished(
+        self, job: Job, started: float, succeeded: bool, was_failed: bool, now: float
+    ) -> None:
         if job.request.executes:
             if succeeded:
-                self._opt_out.follow(job.statement)
+                self._opt_out.follow(job.statement, was_failed)
         elif job.budget is not None and job.prepared is not None:
             self._parsed, self._parse_took, self._parse_ended = job.prepared, now - started, now
 
@@ -188,7 +194,9 @@ class Budgets:
         job.series = self._context.tally.series(rule.tenant, job.route, rule.named_route)
         if rule.mode is not Mode.OFF:
             transaction.limit(rule)
-            budget = budget_for(statement, transaction, rule, self._opt_out.applies_to(statement))
+            budget = budget_for(
+                statement, transaction, rule, self._opt_out.spares_default(statement)
+            )
             if rule.mode is Mode.OBSERVE:
                 job.observed_budget = budget
             else:

@@ -66,7 +66,9 @@ class IdleTimers:
             return inf
         if transaction.began == self._counted_began and not transaction.enforced():
             return inf
-        idle_too_long = self._idle_since + transaction.idle_limit
+        idle_too_long = (
+            inf if self._budgets.may_idle() else self._idle_since + transaction.idle_limit
+        )
         return min(transaction.due + self._context.cancel_grace, idle_too_long)
 
     def note_observed_rollback(self, began: float) -> None:

@@ -7,6 +7,7 @@ from typing import Final
 from pgdeadline.durations import parse_duration
 from pgdeadline.sql.command import (
     DIALECT_SETTINGS,
+    OPT_OUTS,
     QUERY_WORDS,
     TIMEOUTS,
     CommandReader,
@@ -14,7 +15,7 @@ from pgdeadline.sql.command import (
 )
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import name_of
-from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement, Tags
+from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement, Tags, Value
 
 MAX_COMMANDS: Final = 16
 MAX_NAMES: Final = 1000
@@ -121,6 +122,12 @@ def _is_zero(tokens: list[bytes]) -> bool:
     except ValueError:
         return False
     return round(seconds * 1000) == 0  # Postgres rounds to whole milliseconds
+
+
+def _value(tokens: list[bytes]) -> Value:
+    if tokens == [b"default"] or tokens == [b"null"]:
+        return Value.DEFAULT
+    return Value.ZERO if _is_zero(tokens) else Value.OTHER
 
 
 def _control(head: list[bytes]) -> Command:
@@ -256,17 +263,17 @@ class Classifier:
 
     def _note_settings(self, reader: CommandReader) -> None:
         first, rest = reader.first, reader.head[1:]
-        if first in QUERY_WORDS and len(reader.timeout_arguments) == 2:
-            value, is_local = reader.timeout_arguments
-            flag = _constant(is_local)
-            if flag in ("true", "t", "on", "yes", "y", "1"):
-                self._note_timeout(_is_zero(value), True)
-            elif flag in ("false", "f", "off", "no", "n", "0", "null"):
-                self._note_timeout(_is_zero(value), False)
+        if first in QUERY_WORDS:
+            for name, arguments in reader.opt_out_arguments.items():
+                flag = _constant(arguments[1]) if len(arguments) == 2 else ""
+                if flag in ("true", "t", "on", "yes", "y", "1"):
+                    self._note_opt_out(name, _value(arguments[0]), True)
+                elif flag in ("false", "f", "off", "no", "n", "0", "null"):
+                    self._note_opt_out(name, _value(arguments[0]), False)
         elif first in (b"reset", b"discard") and rest == [b"all"]:
             self._statement.changes_dialect = True
-            self._note_timeout(False, False)
-            self._statement.resets_timeout = True
+            for name in OPT_OUTS:
+                self._note_opt_out(name, Value.DEFAULT, False)
         elif first in (b"set", b"reset") and rest:
             local = rest[0] == b"local"
             if (local or rest[0] == b"session") and len(rest) > 1:
@@ -274,12 +281,17 @@ class Classifier:
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
             self._unsafe |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
-            if name == b"statement_timeout":
-                self._note_timeout(_is_zero(rest[2:]), local)
-                self._statement.resets_timeout = first == b"reset" or rest[2:] == [b"default"]
+            if name in OPT_OUTS:
+                value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
+                self._note_opt_out(name, value, local)
 
-    def _note_timeout(self, disabled: bool, local: bool) -> None:
-        self._unsafe = True
-        self._statement.disables_timeout_locally = disabled if local else None
-        if not local:
-            self._statement.disables_timeout = disabled
+    def _note_opt_out(self, name: bytes, value: Value, local: bool) -> None:
+        statement = self._statement
+        statement.set_at = self._count - 1
+        if name == b"statement_timeout":
+            self._unsafe = True
+            statement.timeout_set_locally = value if local else None
+            statement.timeout_set = statement.timeout_set if local else value
+        else:
+            statement.idle_set_locally = value if local else None
+            statement.idle_set = statement.idle_set if local else value

@@ -4,6 +4,7 @@ from typing import Final
 
 MAX_HEAD: Final = 256
 TIMEOUTS: Final = (b"statement_timeout", b"lock_timeout")
+OPT_OUTS: Final = (b"statement_timeout", b"idle_in_transaction_session_timeout")
 DIALECT_SETTINGS: Final = (b"client_encoding", b"standard_conforming_strings")
 QUERY_WORDS: Final = frozenset(b"select insert update delete merge with values table (".split())
 
@@ -32,8 +33,8 @@ class CommandReader:
         self.copy_in = False
         self.freeze = False
         self.executes: bytes | None = None
-        # The value and is_local arguments of its last set_config('statement_timeout', ...).
-        self.timeout_arguments: list[list[bytes]] = []
+        # The value and is_local arguments of its last set_config of each of OPT_OUTS.
+        self.opt_out_arguments: dict[bytes, list[list[bytes]]] = {}
         self._is_query = first in QUERY_WORDS
         self._previous = first
         self._depth = 0
@@ -44,6 +45,7 @@ class CommandReader:
         self._call: list[bytes] | None = None  # set_config or current_setting, and what follows
         self._arguments: list[list[bytes]] | None = None
         self._argument_depth = 0
+        self._setting = b""  # that `_arguments` are for
 
     def ends_at_semicolon(self) -> bool:
         """The actions of a rule and the body of a routine have semicolons of their own."""
@@ -87,13 +89,13 @@ class CommandReader:
             self.uses_timeouts |= not known or name in TIMEOUTS
             if known and call[0] == b"set_config":
                 self.changes_dialect |= name in DIALECT_SETTINGS
-                if name == b"statement_timeout" and token == b",":
-                    self._arguments = [[]]
+                if name in OPT_OUTS and token == b",":
+                    self._setting, self._arguments = name, [[]]
                     self._argument_depth = 0
 
     def _read_argument(self, arguments: list[list[bytes]], token: bytes) -> None:
         if self._argument_depth == 0 and token == b")":
-            self.timeout_arguments = arguments
+            self.opt_out_arguments[self._setting] = arguments
             self._arguments = None
         elif self._argument_depth == 0 and token == b"," and len(arguments) == 1:
             arguments.append([])

@@ -33,6 +33,14 @@ class SetLocal(Enum):
     ANYWHERE = auto()
 
 
+class Value(Enum):
+    """What a statement sets a timeout to."""
+
+    ZERO = auto()
+    DEFAULT = auto()  # the value that the session started with
+    OTHER = auto()  # also one that the text does not show
+
+
 @dataclass(slots=True)
 class Tags:
     deadline: float | None = None  # Unix time in seconds
@@ -71,12 +79,13 @@ class Statement:
     copy_in: bool = False  # it holds a COPY FROM STDIN
     # It sets or resets client_encoding or standard_conforming_strings.
     changes_dialect: bool = False
-    # True if it sets statement_timeout to 0, False if to anything else or it resets it.
-    disables_timeout: bool | None = None
-    # The same for SET LOCAL and set_config(.., true). It comes after `disables_timeout`, which
+    timeout_set: Value | None = None  # statement_timeout, for the session
+    # The same for SET LOCAL and set_config(.., true). It comes after `timeout_set`, which
     # overrides any earlier local value.
-    disables_timeout_locally: bool | None = None
-    resets_timeout: bool = False  # to the value that the session started with
+    timeout_set_locally: Value | None = None
+    idle_set: Value | None = None  # idle_in_transaction_session_timeout
+    idle_set_locally: Value | None = None
+    set_at: int = -1  # the index of the last command that sets either
     # Names of SQL-level prepared statements, folded and cut as Postgres does.
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()
