@@ -158,7 +158,11 @@ def test_a_slow_commit_is_not_cancelled(client, send):
 
 @pytest.mark.parametrize(
     "sql",
-    ["SET CONSTRAINTS ALL IMMEDIATE", f"RESET ALL; {DRAW}", f"SELECT pg_advisory_unlock(({DRAW}))"],
+    [
+        "SET CONSTRAINTS ALL IMMEDIATE",
+        f"RESET ALL; {DRAW}",
+        f"SELECT pg_advisory_unlock(1), ({DRAW})",
+    ],
 )
 def test_what_only_resembles_clean_up_is_refused(client, draws, sql):
     assert_timed_out(client.query(PAST + sql))

@@ -66,6 +66,11 @@ class Allowance:
         request = self.request
         return bool(request.text) and all(sql.startswith(_CLEAN_UP) for sql in request.commands)
 
+    @property
+    def is_commit(self):
+        commits = any(sql.startswith("COMMIT") for sql in self.request.commands)
+        return self.is_clean_up and self.request.executes and commits
+
 
 def rules_between(rig, start, end):
     until = [at for at, _ in rig.rules[1:]] + [inf]
@@ -110,6 +115,9 @@ def allowances(rig, ledger):
         elif request.kinds != "C" and not allowance.is_clean_up:
             start = first_turn - head_start
             _time(allowance, tagged, start, rules_between(rig, at_rest, request.answered))
+        if transaction is not None or allowance.is_commit:
+            rules = allowance.rules + rules_between(rig, at_rest, request.answered)
+            _time_by_policy(allowance, transaction or fresh, rules, rig.context.cancel_grace)
         if request.text and not request.executes:
             parse_took[request.text] = request.answered - first_turn
         first_turn = max([first_turn] + [work.ended for work in allowance.works if work.id])
@@ -206,6 +214,23 @@ def _time(allowance, transaction, start, rules):
     left = allowance.earliest - started, allowance.latest - start
     allowance.lock_least = min(lock(rule, tag, left[0]) for rule in rules for tag in tags)
     allowance.lock_most = max(lock(rule, tag, left[1]) for rule in allowance.rules for tag in tags)
+
+
+def _time_by_policy(allowance, transaction, rules, cancel_grace):
+    """A commit that no statement's budget covers still has `max` and `transaction`."""
+    request, turn = allowance.request, allowance.turn
+    may_end_batch = allowance.earlier_in_batch and (allowance.is_clean_up or request.kinds == "S")
+    if not (allowance.is_commit or may_end_batch):
+        return
+
+    def due(rule, start, began):
+        limit = min(start + rule.max, began + rule.transaction)
+        return max(limit, start + cancel_grace) if rule.mode is Mode.ENFORCE else inf
+
+    earliest = min(due(rule, request.sent, transaction.first_sent) for rule in rules)
+    allowance.earliest = min(allowance.earliest, earliest)
+    if allowance.is_commit:
+        allowance.latest = max(due(rule, turn, transaction.began) for rule in allowance.rules)
 
 
 def _time_commit(allowance, cancel_grace):

@@ -154,6 +154,9 @@ class Lateness:
         slack = self.slack(rig.left_at, rig.ended_at)
         bound = self.cancelling(since, start, rig.ended_at, busy_from) + slack
         bound = min(bound, start + self.context.give_up_after + slack)
+        for each in unanswered:
+            if each.is_commit and each.earliest < inf:  # it is watched until its budget runs out
+                bound = max(bound, self.bound(each, rig.ended_at))
         assert rig.ended_at <= bound, f"the session outlives its client until {rig.ended_at}"
         clean_up = {each.request.number for each in self.allowances if each.is_clean_up}
         for work in works:

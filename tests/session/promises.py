@@ -90,7 +90,9 @@ def cancels_are_well_aimed(rig, allowance):
     for work in allowance.works:
         if not work.cancelled:
             continue
-        assert not (allowance.is_clean_up and work.sql), f"a COMMIT was cancelled: {allowance}"
+        if allowance.is_clean_up and work.sql:  # not even a client's leaving cancels it early
+            assert allowance.is_commit, f"clean-up was cancelled: {allowance}"
+            assert work.ended >= allowance.earliest, f"a COMMIT was cancelled: {allowance}"
         rules = rules_between(rig, allowance.request.sent, work.ended) + allowance.rules
         assert any(rule.mode is Mode.ENFORCE for rule in rules), f"observe-only: {allowance}"
         due = allowance.earliest

@@ -28,10 +28,20 @@ CLASSES = {
         SELECT current_setting('app.user'), a_setting FROM user_settings
         SELECT set_config('app.user', $1, true)
         SELECT pg_advisory_lock(1)
-        SELECT pg_advisory_unlock(id) FROM t
-        SELECT pg_advisory_unlock(slow())
+        SELECT pg_advisory_unlock(id), name FROM t
+        SELECT pg_advisory_unlock(1), (SELECT slow())
+        SELECT pg_advisory_unlock(1) AND slow()
+        SELECT pg_advisory_unlock(1) IS DISTINCT FROM true, slow()
+        SELECT pg_advisory_unlock(1) INTO t
+        SELECT pg_advisory_unlock(id) FROM t FOR UPDATE
+        SELECT pg_advisory_unlock(id) FROM t UNION SELECT slow()
+        SELECT mine.pg_advisory_unlock(1)
+        SELECT * FROM pg_advisory_unlock(1), t
+        SELECT * FROM t WHERE pg_advisory_unlock(1)
+        WITH a AS (DELETE FROM t) SELECT pg_advisory_unlock(1)
+        SELECT pg_cancel_backend(pid), slow() FROM pg_stat_activity
+        SELECT pid FROM pg_stat_activity
         SELECT pg_advisory_unlock(1), pg_sleep(5)
-        SELECT pg_advisory_unlock_all() FROM t
         BEGIN; SET LOCAL work_mem = '1GB'; SELECT 1; COMMIT
         CALL p(); SHOW work_mem
         DECLARE c CURSOR FOR SELECT 1; FETCH c
@@ -148,6 +158,19 @@ CLASSES = {
         SELECT pg_catalog.pg_advisory_unlock_shared('12'::bigint) AS "was held"
         SELECT pg_advisory_unlock(CAST($1 AS BIGINT)) AS a, pg_advisory_unlock(2) b
         SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL;""",
+    (Kind.RELEASING, SetLocal.NEVER): """
+        SELECT pg_advisory_unlock(id) FROM t
+        SELECT pg_advisory_unlock(slow())
+        SELECT pg_advisory_unlock_all() FROM t
+        SELECT pg_advisory_unlock(3, hashtext('job')) AS t0a1b
+        SELECT pg_advisory_unlock(('x' || substr(md5($1), 1, 16))::bit(64)::bigint) AS unlocked
+        SELECT "pg_catalog"."pg_advisory_unlock"(1)::text, 1
+        SELECT CASE WHEN pg_advisory_unlock(1) THEN 1 ELSE 0 END
+        SELECT * FROM pg_advisory_unlock($1) AS result
+        SELECT pg_cancel_backend($1);
+        SELECT count(pg_terminate_backend(pid, 100)) FROM pg_stat_activity WHERE datname = 'a'
+        SELECT a.pid, query, pg_cancel_backend(a.pid) FROM pg_stat_activity a WHERE pid IN (1, 2)
+        ROLLBACK; SELECT pg_advisory_unlock(hashtext('job'))""",
     (Kind.REPLICATION, SetLocal.NEVER): """
         IDENTIFY_SYSTEM
         START_REPLICATION SLOT s LOGICAL 0/0 ("a" '1')
@@ -320,7 +343,11 @@ def parsed(node):
 @given(
     st.lists(
         st.sampled_from(
-            [sql for sql, kind, _ in CASES if kind is not Kind.REPLICATION and "unlock" not in sql]
+            [
+                sql
+                for sql, kind, _ in CASES
+                if kind not in (Kind.REPLICATION, Kind.RELEASING) and "unlock" not in sql
+            ]
         ),
         max_size=20,
     ),

@@ -8,7 +8,7 @@ from math import inf
 
 from pgdeadline.net.reload import load_policies
 from pgdeadline.observe.logs import printable
-from pgdeadline.policy.budget import Budget, Transaction, budget_for
+from pgdeadline.policy.budget import Budget, Transaction, budget_for, cleanup_budget
 from pgdeadline.policy.keys import ROUTE, show
 from pgdeadline.policy.policies import Policies
 from pgdeadline.policy.rule import Mode, Rule
@@ -34,6 +34,8 @@ def explain(folder: str | None, user: str, database: str, application: str, sql:
     if rule.mode is not Mode.OFF:
         transaction.limit(rule)
         budget = budget_for(statement, transaction, rule, OptOuts({}).spares_default(statement))
+        if statement.kind is Kind.RELEASING or (statement.always_starts() and statement.commits):
+            budget = cleanup_budget(statement.commits, transaction, 0.0, 0.0)
 
     who = [("tenant", login.name, _why_tenant(policies, login, _cut(user), _cut(database)))]
     if tagged := policies.tagged(login, tags.tenant):
@@ -83,7 +85,11 @@ def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
 
 
 def _waits(statement: Statement, rule: Rule) -> Iterator[Row]:
-    if rule.mode is not Mode.ENFORCE or statement.kind in (Kind.CLEANUP, Kind.REPLICATION):
+    if (
+        rule.mode is not Mode.ENFORCE
+        or statement.always_starts()
+        or statement.kind is Kind.REPLICATION
+    ):
         return
     for slots in rule.slots:
         queue = "no limit on the queue" if slots.queue == inf else f"a queue of {slots.queue:.0f}"
@@ -133,6 +139,8 @@ def _notes(statement: Statement, rule: Rule, budget: Budget | None) -> Iterator[
         yield "the mode is observe, so nothing is stopped; what would have been is counted."
     if statement.kind is Kind.CLEANUP:
         yield "this is clean-up, which always goes through, whatever its tags."
+    elif statement.kind is Kind.RELEASING:
+        yield "this releases something, so it always starts, and only max limits it."
     elif statement.kind is Kind.REPLICATION:
         yield "replication commands are never timed."
     elif rule.default < inf and statement.kind is not Kind.DATA:

@@ -20,6 +20,7 @@ class Transaction:
         self.traceparent: str | None = None
         self.due = inf  # the earliest of all its limits
         self.due_source = ""
+        self.policy_due = inf  # by the policy's `transaction` alone
         self.idle_limit = inf
         self.rule: Rule | None = None  # of its last enforced statement, or else of its last one
 
@@ -28,7 +29,7 @@ class Transaction:
         new.rule, new.lock_timeout = self.rule, self.lock_timeout
         new.deadline, new.timeout_at = self.deadline, self.timeout_at
         new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
-        new.route, new.tenant = self.route, self.tenant
+        new.policy_due, new.route, new.tenant = self.policy_due, self.route, self.tenant
         new.request_id, new.traceparent = self.request_id, self.traceparent
         return new
 
@@ -56,14 +57,16 @@ class Transaction:
             if rule.mode is not Mode.ENFORCE:
                 return
         elif rule.mode is Mode.ENFORCE:
-            self.due = self.idle_limit = inf  # what was only observed must not be enforced
+            # What was only observed must not be enforced.
+            self.due = self.policy_due = self.idle_limit = inf
         self.rule = rule
         if self.deadline - rule.margin < self.due:
             self.due, self.due_source = self.deadline - rule.margin, "the deadline tag"
         if self.timeout_at < self.due:
             self.due, self.due_source = self.timeout_at, "the timeout tag on BEGIN"
-        if self.began + rule.transaction < self.due:
-            self.due, self.due_source = self.began + rule.transaction, "the policy's transaction"
+        self.policy_due = min(self.policy_due, self.began + rule.transaction)
+        if self.policy_due < self.due:
+            self.due, self.due_source = self.policy_due, "the policy's transaction"
         if rule.idle_in_transaction < self.idle_limit:
             self.idle_limit = rule.idle_in_transaction
 
@@ -106,10 +109,44 @@ class Budget:
         return start + self.timeout < self.transaction.due
 
 
+class CleanupBudget(Budget):
+    """It has no deadline and no lock budget, so its statement always starts."""
+
+    __slots__ = ()
+
+    def has_lock_budget(self) -> bool:
+        return False
+
+    def lock_left(self, left: float) -> float:
+        return inf
+
+
+def cleanup_budget(
+    commits: bool, transaction: Transaction, now: float, at_least: float
+) -> Budget | None:
+    """For what is never refused, yet can run any code: a commit, or a Kind.RELEASING statement."""
+    rule = transaction.rule
+    if rule is None:
+        return None
+    timeout, source = rule.max, "the policy's max"
+    if commits and transaction.policy_due - now < timeout:
+        timeout, source = transaction.policy_due - now, "the rest of the policy's transaction"
+    if timeout == inf:
+        return None
+    budget = CleanupBudget(rule, Transaction(now))
+    budget.timeout, budget.timeout_source = max(timeout, at_least, rule.floor), source
+    return budget
+
+
 def inherited_budget(statement: Statement, transaction: Transaction) -> Budget | None:
     """For a route that is not enforced, in a transaction that is: its deadline still holds."""
     rule, kind = transaction.rule, statement.kind
-    if rule is None or transaction.due == inf or kind is Kind.CLEANUP or kind is Kind.REPLICATION:
+    if (
+        rule is None
+        or transaction.due == inf
+        or statement.always_starts()
+        or kind is Kind.REPLICATION
+    ):
         return None
     return Budget(rule, transaction)
 
@@ -119,7 +156,7 @@ def budget_for(
 ) -> Budget | None:
     """None if nothing limits it. `opted_out`: the session's own timeout replaces `default`."""
     kind, tags = statement.kind, statement.tags
-    if kind is Kind.CLEANUP or kind is Kind.REPLICATION:
+    if statement.always_starts() or kind is Kind.REPLICATION:
         return None
     budget = Budget(rule, transaction)
     if tags is not None and tags.timeout is not None:

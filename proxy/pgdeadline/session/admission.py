@@ -48,9 +48,9 @@ class Admission:
         """Not to a Parse: a client that prepares while its others hold slots would deadlock."""
         if job.rule is None or not job.rule.slots or job.observe_only:
             return False
-        kind = job.statement.kind
+        statement = job.statement
         runs = job.request.executes or job.request.streams
-        return runs and kind is not Kind.CLEANUP and kind is not Kind.REPLICATION
+        return runs and not statement.always_starts() and statement.kind is not Kind.REPLICATION
 
     def is_needed_by(self, job: Job) -> bool:
         if self._claim is Claim.USED or not self.applies_to(job):

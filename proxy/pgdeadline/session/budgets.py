@@ -3,7 +3,13 @@
 import re
 from typing import Final
 
-from pgdeadline.policy.budget import Budget, Transaction, budget_for, inherited_budget
+from pgdeadline.policy.budget import (
+    Budget,
+    Transaction,
+    budget_for,
+    cleanup_budget,
+    inherited_budget,
+)
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.policy.tenant import Tenant
 from pgdeadline.protocol.login import Startup
@@ -116,20 +122,25 @@ class Budgets:
                 since -= self._parse_took if now - self._parse_ended < _SAME_CALL else 0.0
             job.start_time = since if has_tickets or now - since >= _FREE_WAIT else now
             self._apply_rules(job, transaction)
+            if statement.always_starts():
+                self._bound_cleanup(job, job.transaction, now)
         return job
 
     def plan_in_aborted(self, request: Request, transaction: Transaction, now: float) -> Job:
-        """For a transaction that the proxy has rolled back. It is only counted."""
+        """For a transaction that the proxy has rolled back. Only a release can run in it."""
         job = self._bare_job(request, now)
         if job.statement is not NO_STATEMENT:
             job.route, job.series = self.route_of(transaction), self.series_of(transaction)
             job.transaction = transaction
+            if job.statement.only_releases:
+                self._bound_cleanup(job, transaction, now)
         return job
 
     def note_sent(self, job: Job, now: float) -> None:
         self._last_only_observed = job.observe_only
         if job.request.executes or job.request.synced:
-            self._batch_budget = None if job.request.synced else job.budget
+            spared = job.request.synced or job.statement.kind is Kind.RELEASING
+            self._batch_budget = None if spared else job.budget
             self._batch_route = job.route
         if not job.request.executes:
             return
@@ -185,7 +196,7 @@ class Budgets:
     def _apply_rules(self, job: Job, earlier: Transaction | None) -> None:
         statement = job.statement
         if earlier is None or (
-            job.starts_by_ending_transaction() and statement.kind is not Kind.CLEANUP
+            job.starts_by_ending_transaction() and not statement.always_starts()
         ):
             earlier = Transaction(job.start_time)
         transaction = job.transaction = self._tagged(earlier, statement.tags, job.start_time)
@@ -208,6 +219,22 @@ class Budgets:
             job.budget = inherited_budget(statement, transaction)
         job.observe_only = job.budget is None
 
+    def _bound_cleanup(self, job: Job, transaction: Transaction | None, now: float) -> None:
+        """Its time runs from when it is sent, so no wait on the proxy can use it up."""
+        statement, request, state = job.statement, job.request, self._state
+        ends_batch = request.synced and state.has_executed() and not state.in_block()
+        commits = (request.executes and statement.commits) or (
+            ends_batch and not statement.ends_transaction
+        )
+        if transaction is None or not (commits or statement.kind is Kind.RELEASING):
+            return
+        job.start_time = now
+        budget = cleanup_budget(commits, transaction, now, self._context.cancel_grace)
+        if not transaction.enforced():
+            job.observed_budget = budget
+        elif budget is not None:
+            job.budget, job.observe_only = budget, False
+
     def _tagged(self, transaction: Transaction, tags: Tags | None, now: float) -> Transaction:
         """A tenant that the login may not name is ignored, so it displaces no earlier one."""
         if tags is None:
@@ -229,7 +256,11 @@ class Budgets:
     def _time_implicit_commit(self, job: Job, now: float) -> None:
         """A Sync on its own commits the statements before it, so it is timed like them."""
         last = self._batch_budget
-        if last is None:
+        if last is None:  # clean-up came last, or nothing limits them
+            batch = self.transaction()
+            if batch is not None and batch.enforced():
+                job.route = self._batch_route
+                job.budget = cleanup_budget(True, batch, now, self._context.cancel_grace)
             return
         transaction = Transaction(now)
         transaction.due = max(last.transaction.due, now + self._context.cancel_grace)

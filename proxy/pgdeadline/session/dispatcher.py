@@ -136,8 +136,10 @@ class Dispatcher:
             if self._aborted.is_open():
                 return self._hold(Hold(Reason.OWN_REQUEST), None, now)
         if self._aborted.is_open():
-            if not self._queue.is_empty():
+            if not (self._queue.is_empty() or self._rollback.continues_release(request)):
                 return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
+            if self._watchdog.is_cancel_in_flight():
+                return self._hold(Hold(Reason.CANCEL), None, now)
             if not starts_with_rollback(request):
                 self._rollback.answer(request, data, now)
                 return True

@@ -109,12 +109,13 @@ class Ending:
             self.close(End.CLOSE)
             return
         job, alone = first.subject.job, first.subject is last.subject
-        if alone and (job is NO_JOB or job.is_commit() or first.subject.has_failed()):
+        unbounded_commit = job.is_commit() and job.budget is None
+        if alone and (job is NO_JOB or unbounded_commit or first.subject.has_failed()):
             self.close(End.CLOSE)
         elif job.observe_only or last.subject.job.observe_only:
             self.close(End.CLOSE)  # which is all that the server would have seen without us
         elif job.is_commit():
-            queue.flush()  # what follows it is stopped once it is over
+            queue.flush()  # it keeps its budget, and what follows it is stopped once it is over
         elif not self._backend.key or queue.is_mid_message() or not (alone or pooled):
             # One cancel ends one batch. Those buffered behind it would run and commit.
             self.close(End.RESET_AND_CANCEL)
@@ -129,6 +130,8 @@ class Ending:
         why = "the proxy was shut down while it was running"
         self._say(wording.SHUT_DOWN if self._queue.is_empty() else wording.unknown_outcome(why))
         self.abandon(now)
+        if self._running().is_commit() and self._running().budget is not None:
+            self.close(End.CLOSE)
 
     def give_up(self, now: float) -> None:
         self._context.tally.give_ups += 1

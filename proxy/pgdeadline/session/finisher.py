@@ -166,12 +166,16 @@ class Finisher:
             self._reporter.count_refusal(job, execution.refusal, now)
         else:
             self._reporter.count(job, execution.outcome, started, now)
+        if self._aborted.is_open() and not succeeded:
+            self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
         if execution.status == IDLE or not (
             succeeded or execution.status or self._state.in_block()
         ):
             undone = was_failed and statement.first_command() is not Command.ROLLBACK
-            self._budgets.note_transaction_end(succeeded and not undone)
+            self._budgets.note_transaction_end(
+                succeeded and not (undone or self._aborted.is_open())
+            )
         if job.request.executes and (statement.prepares or statement.deallocates):
             self._names.note_sql(statement, job.text, succeeded)
 

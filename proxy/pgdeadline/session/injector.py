@@ -83,7 +83,8 @@ class TimeoutInjector:
         name = job.application_name if harmless and self._is_new_name(job) else b""
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
-        if (self._is_in_force(wanted) and not name) or (resumes and budget is not None):
+        timed = budget is not None and not statement.always_starts()
+        if (self._is_in_force(wanted) and not name) or (resumes and timed):
             return self._leave_as_is()
         if self._may_select(job) and self._method is Method.UNKNOWN:
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)

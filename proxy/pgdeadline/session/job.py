@@ -33,7 +33,7 @@ class Job:
         self.request = request
 
     def is_commit(self) -> bool:
-        """An explicit COMMIT with nothing but clean-up beside it. Those are never cancelled."""
+        """An explicit COMMIT with nothing but clean-up beside it. Only its budget cancels one."""
         statement = self.statement
         return self.request.executes and statement.commits and statement.kind is Kind.CLEANUP
 

@@ -268,7 +268,7 @@ class Responder:
             self._injector.note_revoked()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
-        if self._is_news(execution, purpose):
+        if self._is_news(execution, purpose) and not self._came_after_commit(execution, failure):
             if not others:
                 execution.retry = self._retry_for(execution, purpose, failure, fields, now)
             self._record(execution, purpose, failure)
@@ -287,6 +287,17 @@ class Responder:
             return execution.is_wrapped()
         return purpose is not Purpose.CATCH_LATE_TIMER or execution.status != IDLE
 
+    def _came_after_commit(self, execution: Execution, failure: Failure) -> bool:
+        """A cancel that a COMMIT put off is raised by the next thing to check, such as logging."""
+        job = execution.job
+        return (
+            failure.outcome == TIMEOUT
+            and self._watchdog.cancelled_job() is job
+            and job.is_commit()
+            and execution.commands_done == len(job.statement.commands) < MAX_COMMANDS
+            and not job.statement.in_block_after
+        )
+
     def _record(self, execution: Execution, purpose: Purpose | None, failure: Failure) -> None:
         request = execution.job.request
         execution.outcome = failure.outcome
@@ -296,7 +307,8 @@ class Responder:
             return
         # A withheld success is untrue if our COMMIT failed, or if the statement's timer fired late.
         # Otherwise it is that of an earlier command, or of an Execute whose commit has failed.
-        if purpose is not None or (not request.simple and failure.outcome == TIMEOUT):
+        late_timer = not (request.simple or execution.job.is_commit())
+        if purpose is not None or (late_timer and failure.outcome == TIMEOUT):
             execution.withheld_success = b""
         self._release_success(execution)
         if execution.retry is None:

@@ -2,7 +2,7 @@
 
 The server is idle from then on, so anything that we let through would commit by itself. Until
 the client ends the transaction we answer for the server, in a way that no driver or ORM can take
-for a commit.
+for a commit. Only what releases something reaches the server, in a block that we roll back.
 """
 
 from typing import Final
@@ -20,7 +20,7 @@ from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Context
 from pgdeadline.session.ending import End, Ending
-from pgdeadline.session.execution import NO_INJECTION, Failure, Purpose, Queue
+from pgdeadline.session.execution import NO_INJECTION, Failure, Injection, Purpose, Queue
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
 from pgdeadline.session.reporter import Reporter
@@ -41,6 +41,9 @@ _ROLL_BACK: Final = Sql(
         b"ROLLBACK",
     )
 )
+# The key of an unlock can call any function, and none of those may write.
+_READ_ONLY: Final = Injection()
+_READ_ONLY.sql, _READ_ONLY.wraps = Sql((b"BEGIN READ ONLY",)), True
 _TAGS: Final = {
     Command.ROLLBACK: messages.CommandComplete.build(tag=b"ROLLBACK"),
     Command.ROLLBACK_TO: messages.CommandComplete.build(tag=b"ROLLBACK"),
@@ -110,14 +113,26 @@ class IdleRollback:
             )
         return None
 
+    def continues_release(self, request: Request) -> bool:
+        """Whether it belongs with the message in flight. A Sync between would drop their portal."""
+        last = self._queue.last()
+        if last is None or last.purpose is not None or last.is_synced():
+            return False
+        earlier = last.subject.job
+        return earlier.statement.only_releases and (
+            earlier.prepared is not None and earlier.prepared is self._names.find(request)
+        )
+
     def answer(self, request: Request, data: bytes, now: float) -> None:
-        """Takes one message of the client's, with nothing else in flight."""
+        """Takes one message of the client's, with no other statement in flight."""
         if request.type is RequestType.SYNC:
             self._sender.answer_sync(now)
             return
         job = self._budgets.plan_in_aborted(request, self._aborted.transaction(), now)
         statement = job.statement
-        if request.executes:
+        if statement.only_releases and self._names.has_room(request, statement):
+            self._release(job, data, now)
+        elif request.executes:
             self._execute(job, now)
         elif statement is not NO_STATEMENT and (
             request.too_long or statement.first_command() not in _ANSWERED
@@ -149,6 +164,12 @@ class IdleRollback:
         if skipping:
             state.note_refused_batch()
         self._reader.read_again()  # a message at a time, from here on
+
+    def _release(self, job: Job, data: bytes, now: float) -> None:
+        executes = job.request.executes
+        self._sender.send(job, data, _READ_ONLY if executes else NO_INJECTION, None, now)
+        if executes:
+            self._sender.undo_wrapper()
 
     def _execute(self, job: Job, now: float) -> None:
         commands, done = job.statement.commands, 0

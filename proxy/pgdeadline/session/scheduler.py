@@ -111,7 +111,7 @@ class Scheduler:
             return Failure(wording.expired(job, budget, left), EXPIRED)
         if not self._names.has_room(request, statement):
             return Failure(wording.TOO_MANY_NAMES, ERROR)
-        if self._is_stuck_behind_overdue_work() and statement.kind is not Kind.CLEANUP:
+        if self._is_stuck_behind_overdue_work() and not statement.always_starts():
             return Failure(wording.BEHIND_OVERDUE_WORK, EXPIRED)
         return self._admission.refusal(job, now)
 

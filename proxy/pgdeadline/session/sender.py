@@ -96,7 +96,7 @@ class Sender:
         execution.attempt = attempt
         self._watch_if_first(execution)
 
-        if self._aborted.is_open() and request.executes:
+        if self._aborted.is_open() and request.executes and not injection.wraps:
             # Its ROLLBACK needs something to roll back. If the Query fails, we roll back again.
             execution.transaction = self._aborted.transaction()
             queue.send(quick.query(self._aborted.begin()), b"Q", execution, Purpose.BEGIN_AGAIN)
@@ -114,7 +114,7 @@ class Sender:
         queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
         if request.streams:
             queue.begin_stream()
-        if injection.wraps and not job.statement.copy_in:
+        if injection.wraps and not (job.statement.copy_in or self._aborted.is_open()):
             queue.send(_COMMIT, b"Q", execution, Purpose.END_WRAPPER)
 
         execution.name_change = self._names.note_request(request, job.prepared)
@@ -123,6 +123,14 @@ class Sender:
         state.note_request(request, job.statement, job.text)
         if request.executes:
             self._note_statement(job, injection)
+
+    def undo_wrapper(self) -> None:
+        """Rolls back the block around the last request, which a refused COMMIT must not keep."""
+        last = self._queue.last()
+        assert last is not None
+        if not last.is_synced():
+            self.sync(last.subject, Purpose.SYNC)  # an error would skip our ROLLBACK
+        self._send_alone(last.subject, Sql((b"ROLLBACK",)), Purpose.END_WRAPPER, True)
 
     def add_sync(self) -> None:
         """The client's Sync joins the statement before it, which is still unanswered."""

@@ -20,6 +20,8 @@ _REPEAT_AFTER: Final = [0.02, 0.04, 0.08, 0.16, 0.25]
 _TIMER_SLACK: Final = 0.0035
 # A cancel that is being worked on gets this many times give_up_after. Pgpool takes 1 s a node.
 _CANCEL_PATIENCE: Final = 4
+# The same for a COMMIT, which takes no notice of cancels while it writes to disk.
+_COMMIT_PATIENCE: Final = 10
 _COPY_FAIL: Final = messages.CopyFail.build(reason=b"stopped by pgdeadline")
 
 
@@ -135,7 +137,8 @@ class Watchdog:
     def stop(self, now: float) -> None:
         execution = self._execution
         self._cancel_at = inf
-        self._give_up_at = min(self._give_up_at, now + self._context.give_up_after)
+        patience = _COMMIT_PATIENCE if execution is not None and execution.job.is_commit() else 1
+        self._give_up_at = min(self._give_up_at, now + patience * self._context.give_up_after)
         if execution is None or execution.has_failed():
             self._phase = Phase.FINISHING  # only its ReadyForQuery is to come
             return

@@ -37,6 +37,7 @@ _HARMLESS: Final = _Rule(Kind.UTILITY, SetLocal.NEVER, None)
 _UNSAFE: Final = _Rule(Kind.UTILITY, SetLocal.NEVER, SetLocal.NEVER)
 _CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, None)
 _UNSAFE_CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, SetLocal.NEVER)
+_RELEASING: Final = _Rule(Kind.RELEASING, SetLocal.NEVER, None)
 _REPLICATION: Final = _Rule(Kind.REPLICATION, SetLocal.NEVER, SetLocal.NEVER)
 _QUERY_IN_BLOCK: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
 _DECLARE: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.ANYWHERE)
@@ -150,8 +151,8 @@ def _builds_concurrently(reader: CommandReader) -> bool:
 def _rule(reader: CommandReader, command: Command) -> _Rule:
     first, head = reader.first, reader.head
     second = head[1] if len(head) > 1 else b""
-    if first == b"select" and _only_unlocks(reader):
-        return _CLEANUP
+    if reader.release is not None and reader.release.only_releases():
+        return _CLEANUP if _only_unlocks(reader) else _RELEASING
     if reader.reads_start_time and first in QUERY_WORDS:
         return _QUERY_IN_BLOCK
     if command is Command.COMMIT:
@@ -181,6 +182,8 @@ class Classifier:
         self._count = 0
         self._among_others: SetLocal | None = None
         self._unsafe = False
+        self._has_releasing = False
+        self._releases = self._resets = 0  # counts of commands
         self._prepares: list[bytes] = []
         self._executes: list[bytes] = []
         self._deallocates: list[bytes] = []
@@ -213,6 +216,7 @@ class Classifier:
         statement.copy_in |= reader.copy_in
         statement.changes_dialect |= reader.changes_dialect
         statement.commits_midway |= rule is _ROUTINE or _builds_concurrently(reader)
+        self._note_release(reader, rule)
         self._note_control(reader.head, command)
         if command is Command.OTHER:
             self._note_names(reader)
@@ -225,12 +229,24 @@ class Classifier:
         if self._count > 1:
             statement.set_local = self._among_others or SetLocal.NEVER
             statement.commits_midway |= statement.commits
+        if self._has_releasing and statement.kind is Kind.UTILITY:
+            statement.kind = Kind.DATA  # beside other work it is a query like any other
+        statement.only_releases = 0 < self._releases == self._count - self._resets
         if self._unsafe or unterminated:
             statement.set_local = SetLocal.NEVER
         statement.prepares = tuple(self._prepares)
         statement.executes = tuple(self._executes)
         statement.deallocates = tuple(self._deallocates)
         return statement
+
+    def _note_release(self, reader: CommandReader, rule: _Rule) -> None:
+        first = reader.first
+        self._has_releasing |= rule is _RELEASING
+        unlocks = rule is _RELEASING or (rule is _CLEANUP and first == b"select")
+        if unlocks or first in (b"deallocate", b"unlisten"):
+            self._releases += 1
+        elif first in (b"close", b"reset") and reader.head[1:] == [b"all"]:
+            self._resets += 1  # a pool sends these with its unlock
 
     def _note_control(self, head: list[bytes], command: Command) -> None:
         statement = self._statement

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from pgdeadline.sql.release import ReleaseReader
+
 MAX_HEAD: Final = 256
 TIMEOUTS: Final = (b"statement_timeout", b"lock_timeout")
 OPT_OUTS: Final = (b"statement_timeout", b"idle_in_transaction_session_timeout")
@@ -35,6 +37,7 @@ class CommandReader:
         self.executes: bytes | None = None
         # The value and is_local arguments of its last set_config of each of OPT_OUTS.
         self.opt_out_arguments: dict[bytes, list[list[bytes]]] = {}
+        self.release = ReleaseReader() if first == b"select" else None  # until it is ruled out
         self._is_query = first in QUERY_WORDS
         self._previous = first
         self._depth = 0
@@ -57,10 +60,13 @@ class CommandReader:
         else:
             self.whole = False
         self._watch_settings(token)
+        if self.release is not None:
+            self.release.feed(token)
+            if not self.release.is_possible():
+                self.release = None
         if not self._is_query:
             self._watch_utility(token)
-        elif not (self.whole and self.head[1].removeprefix(b'"').startswith(b"pg_")):
-            # Not a pg_advisory_unlock call, the one query whose every token counts.
+        elif self.release is None:  # else every token counts
             self.whole = False
             self.skim = self._call is None and self._arguments is None
         self._previous = token

@@ -97,7 +97,8 @@ def read_in_full(text: bytes, dialect: Dialect) -> Statement:
 _COMMENT: Final = rb"(/\*[^*]{0,1024}+(?<!/)\*/|)"
 # An underscore, unless it is the last one of a word that the full reader has to see.
 _UNDERSCORE: Final = rb"_(?!(?i:%b))" % b"|".join(
-    b"%b(?<=%b)" % (word.rpartition(b"_")[2], word) for word in (*WATCHED_WORDS, b"advisory_unlock")
+    b"%b(?<=%b)" % (word.rpartition(b"_")[2], word)
+    for word in (*WATCHED_WORDS, b"advisory_unlock", b"cancel_backend", b"terminate_backend")
 )
 SHORT: Final = re.compile(
     rb"""\s*+ %(comment)b \s*+

@@ -21,6 +21,7 @@ class Kind(Enum):
 
     REPLICATION = auto()  # never timed
     CLEANUP = auto()  # always goes through
+    RELEASING = auto()  # an unlock or signal that may run any code: always starts, within `max`
     UTILITY = auto()  # BEGIN, SAVEPOINT, SHOW, LISTEN, DDL, maintenance: `default` spares it
     DATA = auto()
 
@@ -90,6 +91,11 @@ class Statement:
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()
     deallocates: tuple[bytes, ...] = ()  # b"" stands for DEALLOCATE ALL and DISCARD ALL
+    # All it does is give up what outlives a rollback, so it may run even after an idle rollback.
+    only_releases: bool = False
+
+    def always_starts(self) -> bool:
+        return self.kind is Kind.CLEANUP or self.kind is Kind.RELEASING
 
     def first_command(self) -> Command | None:
         return self.commands[0] if self.commands else None
