@@ -24,7 +24,7 @@ def command(capsys, monkeypatch):
 
 
 def test_the_shipped_configs_pass(command):
-    assert "5 valid tenant files" in command("check", "--config", CONFIG)
+    assert "6 valid tenant files" in command("check", "--config", CONFIG)
     assert "valid." in command("check", "--config", CONFIG, "--upstream", "postgres://127.0.0.1")
 
 

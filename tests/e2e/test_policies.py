@@ -208,7 +208,7 @@ def test_transaction_bounds_the_whole_block(tenant, tag):
 @pytest.mark.parametrize("name", ["brief", "busy"])
 def test_an_idle_transaction_is_rolled_back(tenant, shop, name):
     client = tenant(name)
-    client.run("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0")
+    client.run("BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1h'")
     client.run("INSERT INTO items VALUES (4, 'four')")
     shop.wait_for(client.pid, "state = 'idle'")
     assert_timed_out(client.query("COMMIT"))
