@@ -7,6 +7,8 @@ from typing import Final
 MAX_PATIENCE: Final = 60
 # A cancel that is being worked on gets this many times give_up_after. Pgpool takes 1 s a node.
 _CANCEL_PATIENCE: Final = 4
+# The same for a COMMIT, which takes no notice of cancels while it writes to disk.
+_COMMIT_PATIENCE: Final = 10
 
 
 class Patience:
@@ -31,9 +33,9 @@ class Patience:
         at = self._all_ends if rolling_back else self._silence_ends
         return max(at, self._cancel_ends) if cancel_in_flight else at
 
-    def start(self, now: float) -> None:
+    def start(self, now: float, commits: bool) -> None:
         if not self.is_started():
-            self._silence_ends = now + self._give_up_after
+            self._silence_ends = now + (_COMMIT_PATIENCE if commits else 1) * self._give_up_after
             self._all_ends = now + MAX_PATIENCE * self._give_up_after
 
     def clear(self) -> None:

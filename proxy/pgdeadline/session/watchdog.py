@@ -142,7 +142,7 @@ class Watchdog:
             self._phase = Phase.FINISHING
         self._cancel_at, self._limit_fires_at = inf, -inf
         self._withdraw_cancel(now)
-        self._patience.start(now)
+        self._patience.start(now, False)
 
     def tick(self, now: float) -> None:
         if self._look_at <= now:
@@ -155,7 +155,7 @@ class Watchdog:
     def stop(self, now: float) -> None:
         execution = self._execution
         self._cancel_at = inf
-        self._patience.start(now)
+        self._patience.start(now, execution is not None and execution.job.is_commit())
         if execution is None or execution.has_failed():
             self._phase = Phase.FINISHING  # only its ReadyForQuery is to come
             return

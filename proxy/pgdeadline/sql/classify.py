@@ -7,6 +7,7 @@ from typing import Final
 from pgdeadline.durations import parse_duration
 from pgdeadline.sql.command import (
     DIALECT_SETTINGS,
+    OPT_OUTS,
     QUERY_WORDS,
     TIMEOUTS,
     CommandReader,
@@ -14,7 +15,7 @@ from pgdeadline.sql.command import (
 )
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import name_of
-from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement, Tags
+from pgdeadline.sql.statement import Command, Kind, SetLocal, Statement, Tags, Value
 
 MAX_COMMANDS: Final = 16
 MAX_NAMES: Final = 1000
@@ -36,6 +37,7 @@ _HARMLESS: Final = _Rule(Kind.UTILITY, SetLocal.NEVER, None)
 _UNSAFE: Final = _Rule(Kind.UTILITY, SetLocal.NEVER, SetLocal.NEVER)
 _CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, None)
 _UNSAFE_CLEANUP: Final = _Rule(Kind.CLEANUP, SetLocal.NEVER, SetLocal.NEVER)
+_RELEASING: Final = _Rule(Kind.RELEASING, SetLocal.NEVER, None)
 _REPLICATION: Final = _Rule(Kind.REPLICATION, SetLocal.NEVER, SetLocal.NEVER)
 _QUERY_IN_BLOCK: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.IN_BLOCK)
 _DECLARE: Final = _Rule(Kind.DATA, SetLocal.IN_BLOCK, SetLocal.ANYWHERE)
@@ -123,6 +125,12 @@ def _is_zero(tokens: list[bytes]) -> bool:
     return round(seconds * 1000) == 0  # Postgres rounds to whole milliseconds
 
 
+def _value(tokens: list[bytes]) -> Value:
+    if tokens == [b"default"] or tokens == [b"null"]:
+        return Value.DEFAULT
+    return Value.ZERO if _is_zero(tokens) else Value.OTHER
+
+
 def _control(head: list[bytes]) -> Command:
     command = _CONTROL.get(head[0], Command.OTHER)
     if head[:2] == [b"prepare", b"transaction"] and len(head) > 2 and head[2][:1] == b"'":
@@ -143,8 +151,8 @@ def _builds_concurrently(reader: CommandReader) -> bool:
 def _rule(reader: CommandReader, command: Command) -> _Rule:
     first, head = reader.first, reader.head
     second = head[1] if len(head) > 1 else b""
-    if first == b"select" and _only_unlocks(reader):
-        return _CLEANUP
+    if reader.release is not None and reader.release.only_releases():
+        return _CLEANUP if _only_unlocks(reader) else _RELEASING
     if reader.reads_start_time and first in QUERY_WORDS:
         return _QUERY_IN_BLOCK
     if command is Command.COMMIT:
@@ -174,6 +182,8 @@ class Classifier:
         self._count = 0
         self._among_others: SetLocal | None = None
         self._unsafe = False
+        self._has_releasing = False
+        self._releases = self._resets = 0  # counts of commands
         self._prepares: list[bytes] = []
         self._executes: list[bytes] = []
         self._deallocates: list[bytes] = []
@@ -206,6 +216,7 @@ class Classifier:
         statement.copy_in |= reader.copy_in
         statement.changes_dialect |= reader.changes_dialect
         statement.commits_midway |= rule is _ROUTINE or _builds_concurrently(reader)
+        self._note_release(reader, rule)
         self._note_control(reader.head, command)
         if command is Command.OTHER:
             self._note_names(reader)
@@ -218,12 +229,24 @@ class Classifier:
         if self._count > 1:
             statement.set_local = self._among_others or SetLocal.NEVER
             statement.commits_midway |= statement.commits
+        if self._has_releasing and statement.kind is Kind.UTILITY:
+            statement.kind = Kind.DATA  # beside other work it is a query like any other
+        statement.only_releases = 0 < self._releases == self._count - self._resets
         if self._unsafe or unterminated:
             statement.set_local = SetLocal.NEVER
         statement.prepares = tuple(self._prepares)
         statement.executes = tuple(self._executes)
         statement.deallocates = tuple(self._deallocates)
         return statement
+
+    def _note_release(self, reader: CommandReader, rule: _Rule) -> None:
+        first = reader.first
+        self._has_releasing |= rule is _RELEASING
+        unlocks = rule is _RELEASING or (rule is _CLEANUP and first == b"select")
+        if unlocks or first in (b"deallocate", b"unlisten"):
+            self._releases += 1
+        elif first in (b"close", b"reset") and reader.head[1:] == [b"all"]:
+            self._resets += 1  # a pool sends these with its unlock
 
     def _note_control(self, head: list[bytes], command: Command) -> None:
         statement = self._statement
@@ -256,17 +279,17 @@ class Classifier:
 
     def _note_settings(self, reader: CommandReader) -> None:
         first, rest = reader.first, reader.head[1:]
-        if first in QUERY_WORDS and len(reader.timeout_arguments) == 2:
-            value, is_local = reader.timeout_arguments
-            flag = _constant(is_local)
-            if flag in ("true", "t", "on", "yes", "y", "1"):
-                self._note_timeout(_is_zero(value), True)
-            elif flag in ("false", "f", "off", "no", "n", "0", "null"):
-                self._note_timeout(_is_zero(value), False)
+        if first in QUERY_WORDS:
+            for name, arguments in reader.opt_out_arguments.items():
+                flag = _constant(arguments[1]) if len(arguments) == 2 else ""
+                if flag in ("true", "t", "on", "yes", "y", "1"):
+                    self._note_opt_out(name, _value(arguments[0]), True)
+                elif flag in ("false", "f", "off", "no", "n", "0", "null"):
+                    self._note_opt_out(name, _value(arguments[0]), False)
         elif first in (b"reset", b"discard") and rest == [b"all"]:
             self._statement.changes_dialect = True
-            self._note_timeout(False, False)
-            self._statement.resets_timeout = True
+            for name in OPT_OUTS:
+                self._note_opt_out(name, Value.DEFAULT, False)
         elif first in (b"set", b"reset") and rest:
             local = rest[0] == b"local"
             if (local or rest[0] == b"session") and len(rest) > 1:
@@ -274,12 +297,17 @@ class Classifier:
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
             self._unsafe |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
-            if name == b"statement_timeout":
-                self._note_timeout(_is_zero(rest[2:]), local)
-                self._statement.resets_timeout = first == b"reset" or rest[2:] == [b"default"]
+            if name in OPT_OUTS:
+                value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
+                self._note_opt_out(name, value, local)
 
-    def _note_timeout(self, disabled: bool, local: bool) -> None:
-        self._unsafe = True
-        self._statement.disables_timeout_locally = disabled if local else None
-        if not local:
-            self._statement.disables_timeout = disabled
+    def _note_opt_out(self, name: bytes, value: Value, local: bool) -> None:
+        statement = self._statement
+        statement.set_at = self._count - 1
+        if name == b"statement_timeout":
+            self._unsafe = True
+            statement.timeout_set_locally = value if local else None
+            statement.timeout_set = statement.timeout_set if local else value
+        else:
+            statement.idle_set_locally = value if local else None
+            statement.idle_set = statement.idle_set if local else value

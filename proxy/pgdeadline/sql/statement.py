@@ -21,6 +21,7 @@ class Kind(Enum):
 
     REPLICATION = auto()  # never timed
     CLEANUP = auto()  # always goes through
+    RELEASING = auto()  # an unlock or signal that may run any code: always starts, within `max`
     UTILITY = auto()  # BEGIN, SAVEPOINT, SHOW, LISTEN, DDL, maintenance: `default` spares it
     DATA = auto()
 
@@ -31,6 +32,14 @@ class SetLocal(Enum):
     NEVER = auto()
     IN_BLOCK = auto()  # LOCK, DECLARE, CALL, DO: they act otherwise in an implicit block
     ANYWHERE = auto()
+
+
+class Value(Enum):
+    """What a statement sets a timeout to."""
+
+    ZERO = auto()
+    DEFAULT = auto()  # the value that the session started with
+    OTHER = auto()  # also one that the text does not show
 
 
 @dataclass(slots=True)
@@ -71,16 +80,22 @@ class Statement:
     copy_in: bool = False  # it holds a COPY FROM STDIN
     # It sets or resets client_encoding or standard_conforming_strings.
     changes_dialect: bool = False
-    # True if it sets statement_timeout to 0, False if to anything else or it resets it.
-    disables_timeout: bool | None = None
-    # The same for SET LOCAL and set_config(.., true). It comes after `disables_timeout`, which
+    timeout_set: Value | None = None  # statement_timeout, for the session
+    # The same for SET LOCAL and set_config(.., true). It comes after `timeout_set`, which
     # overrides any earlier local value.
-    disables_timeout_locally: bool | None = None
-    resets_timeout: bool = False  # to the value that the session started with
+    timeout_set_locally: Value | None = None
+    idle_set: Value | None = None  # idle_in_transaction_session_timeout
+    idle_set_locally: Value | None = None
+    set_at: int = -1  # the index of the last command that sets either
     # Names of SQL-level prepared statements, folded and cut as Postgres does.
     prepares: tuple[bytes, ...] = ()
     executes: tuple[bytes, ...] = ()
     deallocates: tuple[bytes, ...] = ()  # b"" stands for DEALLOCATE ALL and DISCARD ALL
+    # All it does is give up what outlives a rollback, so it may run even after an idle rollback.
+    only_releases: bool = False
+
+    def always_starts(self) -> bool:
+        return self.kind is Kind.CLEANUP or self.kind is Kind.RELEASING
 
     def first_command(self) -> Command | None:
         return self.commands[0] if self.commands else None
