@@ -45,6 +45,4 @@ def test_an_idle_transaction_never_looks_committed(seen, driver, between):
 
 
 def test_a_cursor_left_open_past_its_deadline_never_looks_finished(seen):
-    result = seen["idle cursor"]
-    assert result["rows"] == 1
-    assert result["error"] in ["25P03", "Connection terminated unexpectedly"]
+    assert seen["idle cursor"] == {"rows": 1, "error": "57014", "next": [{"n": 1}]}

@@ -278,15 +278,35 @@ def test_a_block_with_no_sync_yet_is_rolled_back_cleanly(client, shop, carries_o
     carries_on()
 
 
-@pytest.mark.parametrize("begin", ["", "BEGIN"], ids=["autocommit", "block"])
-def test_an_open_unsynced_portal_ends_the_session(client, shop, begin):
-    client.run(begin)
-    cursor = parse(deadline_in(0.5) + "SELECT * FROM items") + bind() + execute(rows=1)
+@pytest.mark.parametrize("then", ["sync", "fetch", "close", "insert", "query", "rollback"])
+def test_an_idle_batch_in_autocommit_is_undone_and_says_so(client, shop, carries_on, then):
+    cursor = parse(deadline_in(0.2) + "SELECT * FROM items") + bind() + execute(rows=1)
     client.ask(extended(INSERT) + cursor + FLUSH, until="s")
-    error = client.until_closed().error
-    assert (error["V"], error["C"]) == ("FATAL", "25P03")
-    shop.wait_for_exit(client.pid)
-    assert shop.added() == []
+    shop.wait_for(client.pid, "state = 'idle' AND xact_start IS NULL")
+    flight = {
+        "sync": SYNC,
+        "fetch": execute(rows=1) + FLUSH + SYNC,
+        "close": close_portal() + SYNC,
+        "insert": extended(LATE) + SYNC,
+        "query": query(LATE),
+        "rollback": query(f"ROLLBACK; {LATE}"),
+    }[then]
+    replies = client.ask(flight)
+    assert_timed_out(replies)
+    assert (replies.kinds, replies.status) == ("EZ", "I")
+    carries_on()
+
+
+def test_a_block_with_a_suspended_portal_is_rolled_back_cleanly(client, shop, carries_on):
+    client.run("BEGIN")
+    cursor = parse(deadline_in(0.2) + "SELECT * FROM items") + bind() + execute(rows=1)
+    client.ask(extended(INSERT) + cursor + FLUSH, until="s")
+    shop.wait_for(client.pid, "state = 'idle'")
+    replies = client.ask(execute(rows=1) + SYNC)
+    assert_timed_out(replies, "E")
+    assert replies.kinds == "EZ"
+    assert_timed_out(client.query("COMMIT"))
+    carries_on()
 
 
 def test_a_commit_within_the_grace_goes_through(start_proxy, postgres, proxied, shop):

@@ -42,7 +42,7 @@ def check(rig, weathers, client_cancels, slot_times):
         assert not rig.partial
     else:
         assert rig.server.exited
-        assert rig.left_at < inf or ledger.fatal["C"] in ("08007", "25P03")
+        assert rig.left_at < inf or ledger.fatal["C"] == "08007"
 
 
 def texts_arrive_as_written(rig):

@@ -18,11 +18,14 @@ class Direct(Postgres):
         self._pooled, self._just_parsed_unnamed = pooled, False
         self.got = Replies()  # what the real client got for the current message
         self.imposed, self.rolled_back = IMPOSED, False
-        self._commands_done = 0
+        self._commands_done, self._lost_batch = 0, False
 
     def roll_back(self):
         """From here on it answers by the table under "Idle transactions" in docs/guarantees.md."""
-        assert self.status != "I", "the proxy rolled back a transaction that was not there"
+        if self.status == "I":
+            assert self._has_executed, "the proxy rolled back a transaction that was not there"
+            self._lost_batch = True
+            return
         self.rolled_back, self.writes, self.portals = True, [], {}
 
     def _imposed(self):
@@ -31,6 +34,11 @@ class Direct(Postgres):
     def _handle(self, kind, body):
         if kind != "H":
             self._commands_done = 0
+        if self._lost_batch and kind != "H":
+            self._lost_batch = False
+            if kind == "Q" or (kind == "P" and body[0] == 0):
+                self.statements.pop("", None)
+            raise Failure("57014")
         if kind in "PBDCS" and self._imposed() and not self.rolled_back:
             if kind == "P" and body[0] == 0:
                 self.statements.pop("", None)

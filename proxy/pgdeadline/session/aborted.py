@@ -14,6 +14,10 @@ class AbortedTransaction:
     def is_open(self) -> bool:
         return self._transaction is not None
 
+    def is_block(self) -> bool:
+        """Otherwise it is the implicit transaction of a batch that had no Sync yet."""
+        return self._status != IDLE
+
     def transaction(self) -> Transaction:
         assert self._transaction is not None
         return self._transaction

@@ -15,7 +15,7 @@ from pgdeadline.session.ending import Ending
 from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
-from pgdeadline.session.rollback import IdleRollback, starts_with_rollback
+from pgdeadline.session.rollback import IdleRollback
 from pgdeadline.session.scheduler import Scheduler
 from pgdeadline.session.sender import Sender
 from pgdeadline.session.waiting import Hold, Reason, Waiting
@@ -140,7 +140,7 @@ class Dispatcher:
                 return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
             if self._watchdog.is_cancel_in_flight():
                 return self._hold(Hold(Reason.CANCEL), None, now)
-            if not starts_with_rollback(request):
+            if self._rollback.answers(request):
                 self._rollback.answer(request, data, now)
                 return True
 

@@ -64,6 +64,8 @@ class IdleTimers:
         transaction = self._budgets.transaction()
         if transaction is None or not self._queue.is_empty() or self._waiting.is_on_proxy():
             return inf
+        if self._queue.is_mid_message():  # which a failed batch ignores
+            return inf
         if transaction.began == self._counted_began and not transaction.enforced():
             return inf
         idle_too_long = (

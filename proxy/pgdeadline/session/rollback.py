@@ -13,13 +13,12 @@ from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
-from pgdeadline.protocol.server_state import Batch, Block, ServerState
+from pgdeadline.protocol.server_state import Block, ServerState
 from pgdeadline.session import wording
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Context
-from pgdeadline.session.ending import End, Ending
 from pgdeadline.session.execution import NO_INJECTION, Failure, Injection, Purpose, Queue
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
@@ -68,7 +67,6 @@ class IdleRollback:
         idle: IdleTimers,
         sender: Sender,
         reporter: Reporter,
-        ending: Ending,
     ) -> None:
         self._context = context
         self._reader = reader
@@ -82,7 +80,6 @@ class IdleRollback:
         self._idle = idle
         self._sender = sender
         self._reporter = reporter
-        self._ending = ending
 
     def expire(self, now: float, has_request: bool) -> Failure | None:
         """The transaction's time is up. Returns the refusal for a request that is waiting."""
@@ -92,27 +89,17 @@ class IdleRollback:
             self._idle.note_observed_rollback(transaction.began)
             self._budgets.series_of(transaction).would_stop += 1
             return None
-        mid_portal = state.batch() is Batch.BOUND or state.batch() is Batch.SUSPENDED
-        if (
-            state.in_block()
-            and not self._queue.is_mid_message()
-            and (has_request or not mid_portal)
-        ):
-            self._admission.note_rolled_back()
-            self._roll_back(transaction, now)
-        elif has_request:
+        if has_request and not state.in_block():
             return Failure(self._error(transaction, now), EXPIRED)  # the batch must not commit
-        else:
-            self._context.tally.transactions_rolled_back += 1
-            self._reporter.log(
-                "closed a session whose unsynced transaction sat idle past its deadline"
-            )
-            message = "terminating connection due to idle-in-transaction timeout"
-            code = errors.IDLE_IN_TRANSACTION_TIMEOUT
-            self._ending.close(
-                End.CLOSE, errors.fatal(code, message, self._detail(transaction, now))
-            )
+        self._admission.note_rolled_back()
+        self._roll_back(transaction, now)
         return None
+
+    def answers(self, request: Request) -> bool:
+        """Not a Query that starts with ROLLBACK and goes on. The server can take that from here."""
+        commands = request.statement.commands
+        goes_on = request.simple and len(commands) > 1 and commands[0] is Command.ROLLBACK
+        return not (goes_on and self._aborted.is_block())
 
     def continues_release(self, request: Request) -> bool:
         """Whether it belongs with the message in flight. A Sync between would drop their portal."""
@@ -126,12 +113,13 @@ class IdleRollback:
 
     def answer(self, request: Request, data: bytes, now: float) -> None:
         """Takes one message of the client's, with no other statement in flight."""
-        if request.type is RequestType.SYNC:
-            self._sender.answer_sync(now)
-            return
         job = self._budgets.plan_in_aborted(request, self._aborted.transaction(), now)
         statement = job.statement
-        if statement.only_releases and self._names.has_room(request, statement):
+        if not self._aborted.is_block():
+            self._refuse(job, IDLE, now)  # even a Sync, which would seem to commit the batch
+        elif request.type is RequestType.SYNC:
+            self._sender.answer_sync(now)
+        elif statement.only_releases and self._names.has_room(request, statement):
             self._release(job, data, now)
         elif request.executes:
             self._execute(job, now)
@@ -152,7 +140,8 @@ class IdleRollback:
         state = self._state
         skipping = state.is_skipping()
         status = FAILED if skipping or state.block() is Block.FAILED else IN_BLOCK
-        self._aborted.open(transaction, self._error(transaction, now), status)
+        error = self._error(transaction, now)
+        self._aborted.open(transaction, error, status if state.in_block() else IDLE)
         self._context.tally.transactions_rolled_back += 1
         self._budgets.note_transaction_end(False)
         self._reporter.log(
@@ -161,7 +150,10 @@ class IdleRollback:
             route=self._budgets.route_of(transaction),
             request_id=transaction.request_id,
         )
-        self._sender.send_own(_ROLL_BACK, Purpose.ROLL_BACK, now)
+        if state.in_block():
+            self._sender.send_own(_ROLL_BACK, Purpose.ROLL_BACK, now)
+        else:
+            self._sender.fail_batch(now)
         if skipping:
             state.note_refused_batch()
         self._reader.read_again()  # a message at a time, from here on
@@ -213,15 +205,6 @@ class IdleRollback:
             self._aborted.close()
 
     def _error(self, transaction: Transaction, now: float) -> bytes:
-        detail = self._detail(transaction, now)
-        return errors.error(errors.QUERY_CANCELED, wording.STATEMENT_TIMEOUT, detail)
-
-    def _detail(self, transaction: Transaction, now: float) -> str:
         tenant = (transaction.rule or self._budgets.rule()).tenant
-        return wording.rolled_back(transaction, tenant, self._budgets.route_of(transaction), now)
-
-
-def starts_with_rollback(request: Request) -> bool:
-    """A Query that starts with ROLLBACK and goes on. The server can take that from here."""
-    commands = request.statement.commands
-    return request.simple and len(commands) > 1 and commands[0] is Command.ROLLBACK
+        detail = wording.rolled_back(transaction, tenant, self._budgets.route_of(transaction), now)
+        return errors.error(errors.QUERY_CANCELED, wording.STATEMENT_TIMEOUT, detail)

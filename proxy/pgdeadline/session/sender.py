@@ -245,6 +245,18 @@ class Sender:
         if execution.was_in_block or not self._backend.is_pooled():
             self._watchdog.expect_quick_answer(now)
 
+    def fail_batch(self, now: float) -> None:
+        """Undoes what the client's open batch has done outside a block, and ends that batch."""
+        execution = self._execution(NO_JOB, NO_INJECTION, now)
+        execution.own_purpose = Purpose.ROLL_BACK
+        self._watch_if_first(execution)
+        data, kinds = own_sql.failing_parse(self._names)
+        self._queue.send(data + messages.SYNC, kinds + b"S", execution, Purpose.ROLL_BACK)
+        self._state.note_sync()
+        self._budgets.note_sync()
+        self._injector.note_undone()
+        self._watchdog.expect_quick_answer(now)
+
     def sync(self, execution: Execution, purpose: Purpose) -> None:
         self._queue.send(messages.SYNC, b"S", execution, purpose)
         self._state.note_sync()

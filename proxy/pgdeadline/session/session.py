@@ -92,7 +92,7 @@ class Session:
         )  # fmt: skip
         rollback = self._rollback = IdleRollback(
             context, reader, queue, stream, state, names, budgets, admission, aborted, idle,
-            sender, reporter, ending,
+            sender, reporter,
         )  # fmt: skip
         self._dispatcher = Dispatcher(
             backend, reader, queue, stream, state, names, parameters, budgets, admission, watchdog,

@@ -153,12 +153,13 @@ const scenarios = {
   "idle postgres.js, error caught": () => postgresJsIdle(true),
   "idle cursor": () =>
     withPg(PROXY_URL, async (client) => {
-      const ended = new Promise((resolve) => client.on("error", resolve));
       const sql = `/*deadline='${Date.now() + 500}'*/ SELECT generate_series(1, 10)`;
       const cursor = client.query(new Cursor(sql));
       const first = await cursor.read(1);
-      await ended;
-      return { rows: first.length, error: await outcome(cursor.read(1)) };
+      const state = "SELECT 1 FROM pg_stat_activity WHERE pid = $1 AND state = 'idle'";
+      while (!(await observer.query(state, [client.processID])).rowCount);
+      const error = await outcome(cursor.read(1));
+      return { rows: first.length, error, next: (await client.query("SELECT 1 AS n")).rows };
     }),
 };
 for (const [name, work] of Object.entries(ordinary))
