@@ -1,6 +1,6 @@
 """Works out each request's budgets from the docs, and from what the client sent and got.
 
-A client cannot see exactly when its turn came, or which side of a reload it fell on. So each
+A client cannot see exactly when its timeout began, or which side of a reload it fell on. So each
 budget is a range: nothing may be stopped before `earliest`, and all must be stopping by `latest`.
 """
 
@@ -43,7 +43,7 @@ class Transaction:
 @dataclass
 class Allowance:
     request: Request
-    turn: float  # when all that was ahead of it was over, at the latest
+    latest_start: float  # when all that was ahead of it was over, at the latest
     rules: list  # one of which applies to it
     in_transaction: bool
     began: float = inf  # its transaction
@@ -81,7 +81,7 @@ def after_cancels(rig, time):
 def allowances(rig, ledger):
     result, batch = [], []
     transaction, last = None, None
-    at_rest = first_turn = chained = 0.0
+    at_rest = earliest_start = chained = 0.0
     parse_took = {}
     for request in ledger.requests():
         if request.is_skipped:  # it may have been sent on before the error came
@@ -92,27 +92,33 @@ def allowances(rig, ledger):
         if last is None or (last.status == "I" and last.answered < request.sent):
             at_rest = request.sent  # a reload is certain to have been taken up
         if last is not None and last.status:
-            first_turn, batch = last.answered, []
-        first_turn = max(first_turn, request.sent)
-        turn = after_cancels(rig, max(request.whole, last.answered if last else 0.0, chained))
-        rules = rules_between(rig, at_rest, min(turn, request.answered))
+            earliest_start, batch = last.answered, []
+        earliest_start = max(earliest_start, request.sent)
+        latest_start = after_cancels(
+            rig, max(request.whole, last.answered if last else 0.0, chained)
+        )
+        rules = rules_between(rig, at_rest, min(latest_start, request.answered))
         head_start = parse_took.get(request.text, 0.0)  # a lone Parse counts against its Execute
-        fresh = Transaction(request.sent - head_start, turn, rules)
-        allowance = Allowance(request, turn, (transaction or fresh).rules, transaction is not None)
+        fresh = Transaction(request.sent - head_start, latest_start, rules)
+        allowance = Allowance(
+            request, latest_start, (transaction or fresh).rules, transaction is not None
+        )
         allowance.earlier_in_batch, allowance.batch = tuple(batch), batch
         if request.executes:
             allowance.works = [w for w in rig.server.history if w.request == request.number]
         restarts = _ends_transaction((request.commands or [""])[0]) and not allowance.is_clean_up
-        tagged = _tagged(fresh if restarts else transaction or fresh, request, turn, head_start)
-        allowance.began = min(tagged.began, turn)
+        tagged = _tagged(
+            fresh if restarts else transaction or fresh, request, latest_start, head_start
+        )
+        allowance.began = min(tagged.began, latest_start)
         if request.kinds == "S":
             _time_commit(allowance, rig.context.cancel_grace)
         elif request.kinds != "C" and not allowance.is_clean_up:
-            start = first_turn - head_start
+            start = earliest_start - head_start
             _time(allowance, tagged, start, rules_between(rig, at_rest, request.answered))
         if request.text and not request.executes:
-            parse_took[request.text] = request.answered - first_turn
-        first_turn = max([first_turn] + [work.ended for work in allowance.works if work.id])
+            parse_took[request.text] = request.answered - earliest_start
+        earliest_start = max([earliest_start] + [work.ended for work in allowance.works if work.id])
         if transaction and request.executes and request.commands == ["ROLLBACK AND CHAIN"]:
             chained = _chained_at(rig, transaction, request)
         transaction = _after(request, transaction, tagged, fresh)
@@ -143,14 +149,14 @@ def _ends_transaction(sql):
     return sql.startswith(("COMMIT", "ROLLBACK")) and not sql.startswith("ROLLBACK TO")
 
 
-def _tagged(transaction, request, turn, head_start=0.0):
+def _tagged(transaction, request, latest_start, head_start=0.0):
     deadline = _tag("deadline", request.text)
     timeout = _tag("timeout", request.text) if _begins(request) else inf
     lock = _tag("lock_timeout", request.text) if _begins(request) else inf
     return replace(
         transaction,
         earliest=min(transaction.earliest, deadline, request.sent - head_start + timeout),
-        latest=min(transaction.latest, deadline, turn + timeout),
+        latest=min(transaction.latest, deadline, latest_start + timeout),
         lock_tags=(*transaction.lock_tags, lock) if lock < inf else transaction.lock_tags,
         lock_tag=lock if lock < inf else transaction.lock_tag,
     )
@@ -181,7 +187,7 @@ def _doubtful(certain, possible):
 
 
 def _time(allowance, transaction, start, rules):
-    request, turn = allowance.request, allowance.turn
+    request, latest_start = allowance.request, allowance.latest_start
     tag = inf if _begins(request) else _tag("timeout", request.text)
     is_data = not request.text or any(sql.startswith(_DATA) for sql in request.commands)
 
@@ -192,7 +198,7 @@ def _time(allowance, transaction, start, rules):
     least = min(timeout(rule, transaction.latest) for rule in rules)
     allowance.timeout = max(timeout(rule, transaction.earliest) for rule in allowance.rules)
     allowance.earliest = min(start + least, transaction.earliest_end(rules))
-    allowance.latest = min(turn + allowance.timeout, transaction.latest_end())
+    allowance.latest = min(latest_start + allowance.timeout, transaction.latest_end())
 
     def lock(rule, tag, left):
         if rule.mode is not Mode.ENFORCE:
@@ -202,7 +208,7 @@ def _time(allowance, transaction, start, rules):
 
     own_tag = _tag("lock_timeout", request.text)
     tags = [own_tag] if own_tag < inf else {transaction.lock_tag, *transaction.lock_tags}
-    started = max([work.started for work in allowance.works], default=turn)
+    started = max([work.started for work in allowance.works], default=latest_start)
     left = allowance.earliest - started, allowance.latest - start
     allowance.lock_least = min(lock(rule, tag, left[0]) for rule in rules for tag in tags)
     allowance.lock_most = max(lock(rule, tag, left[1]) for rule in allowance.rules for tag in tags)
@@ -212,8 +218,8 @@ def _time_commit(allowance, cancel_grace):
     """A Sync that commits is timed like the statements before it."""
     batch = [each for each in allowance.earlier_in_batch if each.request.text]
     if batch and allowance.request.status in ("I", "") and allowance.in_transaction:
-        last, turn = batch[-1], allowance.turn
+        last, latest_start = batch[-1], allowance.latest_start
         allowance.earliest = min(each.earliest for each in allowance.earlier_in_batch)
         if last.latest < inf and last.leaves_open is not None and last.request.executes:
-            due = max(last.leaves_open.latest_end(), turn + cancel_grace)
-            allowance.latest = min(turn + last.timeout, due)
+            due = max(last.leaves_open.latest_end(), latest_start + cancel_grace)
+            allowance.latest = min(latest_start + last.timeout, due)

@@ -80,7 +80,7 @@ class Lateness:
     def bound(self, allowance, end):
         """When the request must be over, and its client told."""
         request, works = allowance.request, allowance.works
-        due, slack = max(allowance.latest, allowance.turn), self.slack(allowance.began, end)
+        due, slack = max(allowance.latest, allowance.latest_start), self.slack(allowance.began, end)
         queued = self.queued(request.sent, end)
         # The server's timer is off in a commit, can be caught, and does not run in a queue.
         escapes = queued or any(not work.id or "stubborn" in work.sql for work in works)
@@ -99,7 +99,7 @@ class Lateness:
         rig = self.rig
         for allowance in self.allowances:
             request = allowance.request
-            if allowance.latest == inf or allowance.turn == inf:
+            if allowance.latest == inf or allowance.latest_start == inf:
                 continue
             end = min(request.answered, rig.ended_at, rig.left_at, rig.now)
             late = end - self.bound(allowance, end)

@@ -144,9 +144,9 @@ def error_was_due(rig, allowance, lateness, client_cancels):
     elif code == "57014" and "rolled back" not in detail:
         assert request.answered >= _earliest_in_batch(allowance) - FLOOR, f"early: {allowance}"
     for work in allowance.works[:1]:
-        assert allowance.latest > allowance.turn or not work.id or allowance.earlier_in_batch, (
-            f"expired, yet run: {allowance}"
-        )
+        assert (
+            allowance.latest > allowance.latest_start or not work.id or allowance.earlier_in_batch
+        ), f"expired, yet run: {allowance}"
 
 
 def rollbacks_were_due(rig, budgets):

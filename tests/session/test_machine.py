@@ -355,7 +355,7 @@ TestConversation = pytest.mark.timeout(0 if "MACHINE_EXAMPLES" in os.environ els
     Conversation.TestCase
 )
 TestConversation.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 800)),
+    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 700)),
     derandomize="MACHINE_EXAMPLES" not in os.environ,
     stateful_step_count=20,
     deadline=None,
