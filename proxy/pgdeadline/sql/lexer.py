@@ -78,12 +78,20 @@ def _unescape(match: re.Match[str]) -> str:
 class Lexer:
     """`on_comment` gets the text of each block comment, without the comments nested in it."""
 
-    def __init__(self, text: bytes, dialect: Dialect, on_comment: Callable[[bytes], None]) -> None:
+    def __init__(
+        self,
+        text: bytes,
+        dialect: Dialect,
+        on_comment: Callable[[bytes], None],
+        start: int = 0,
+        end: int = -1,
+    ) -> None:
         self.text = text
+        self.end = len(text) if end < 0 else end  # if there is a byte here, it is a NUL
         self.dialect = dialect
         self.on_comment = on_comment
-        self.start = 0  # of the last token
-        self.position = 0
+        self.start = start  # of the last token
+        self.position = start
         self.comment_bytes = 0  # handed to `on_comment` so far
         self.unterminated = False
         # While set, tokens may be left out, except `;` and WATCHED_WORDS.
@@ -91,10 +99,10 @@ class Lexer:
 
     def tokens(self) -> Iterator[bytes]:
         text = self.text
-        while self.position < len(text):
+        while self.position < self.end:
             if self.skim:
                 self._advance(_SKIM)
-            match = _TOKEN.match(text, self.position)
+            match = _TOKEN.match(text, self.position, self.end)
             assert match is not None
             group = match.lastgroup or "space"
             self.start, self.position = match.span(group)
@@ -122,7 +130,7 @@ class Lexer:
     def _advance(self, pattern: re.Pattern[bytes]) -> int:
         """Step over one match of a pattern that can be empty, and return its length."""
         start = self.position
-        match = pattern.match(self.text, start)
+        match = pattern.match(self.text, start, self.end)
         assert match is not None
         self.position = match.end()
         return self.position - start
@@ -142,7 +150,7 @@ class Lexer:
             self._give_up()
 
     def _give_up(self) -> None:
-        self.position = len(self.text)
+        self.position = self.end
         self.unterminated = True
 
     def _fold(self, word: bytes) -> bytes:
@@ -181,7 +189,7 @@ class Lexer:
             # After a line break, another quote continues the string under the same rules.
             line_break = False
             while True:
-                space = _SPACE.match(text, self.position)
+                space = _SPACE.match(text, self.position, self.end)
                 assert space is not None
                 if space.end() > self.position:
                     self.position = space.end()
@@ -208,8 +216,10 @@ class Lexer:
         body = self.position
         delimiter = memoryview(text)[start:body]
         head = bytes(delimiter[:MAX_TOKEN])
-        while self.position < len(text):
-            found = text.find(head, self.position, self.position + WINDOW + len(head))
+        while self.position < self.end:
+            found = text.find(
+                head, self.position, min(self.end, self.position + WINDOW + len(head))
+            )
             if found < 0:
                 self.position += WINDOW
                 yield TICK
@@ -236,8 +246,8 @@ class Lexer:
         open_comments = deque([b""], _MAX_OPEN_COMMENTS)
         while depth:
             start = self.position
-            mark = _COMMENT_MARK.search(text, start, start + WINDOW + 1)
-            if mark is None and start + WINDOW >= len(text):
+            mark = _COMMENT_MARK.search(text, start, min(self.end, start + WINDOW + 1))
+            if mark is None and start + WINDOW >= self.end:
                 self._give_up()
                 return
             end = start + WINDOW if mark is None else mark.start()

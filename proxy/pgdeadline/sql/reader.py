@@ -11,10 +11,10 @@ from pgdeadline.sql.lexer import WATCHED_WORDS, WINDOW, Lexer
 from pgdeadline.sql.statement import Command, Statement, Tags
 from pgdeadline.sql.tags import TagReader, unix_seconds
 
-__all__ = ["Dialect", "StatementReader", "dialect", "read_statement"]
+__all__ = ["SLICE", "Dialect", "StatementReader", "dialect", "read_short", "read_statement"]
 
 # Work is counted in bytes scanned. A slice takes about a millisecond.
-_SLICE: Final = 65_536
+SLICE: Final = 65_536
 _TOKEN_COST: Final = 128
 _COMMENT_BYTE_COST: Final = 32
 
@@ -29,22 +29,29 @@ _MENTION_LENGTH: Final = 64
 class StatementReader:
     """Reads a text of any size in slices of a few milliseconds at most."""
 
-    def __init__(self, text: bytes, dialect: Dialect) -> None:
+    def __init__(self, text: bytes, dialect: Dialect, start: int = 0, end: int = -1) -> None:
         self._statement: Statement | None = None
-        self._slices = self._read(text, dialect)
+        self._slices: Iterator[None] = self._read(text, dialect, start, end)
+        self.last_work = 0  # of the last step
+
+    def close(self) -> None:
+        """Lets go of a text that is half read, which would otherwise wait for the collector."""
+        self._slices = iter(())
 
     def step(self) -> Statement | None:
         """Read one slice. The last step returns the statement."""
+        self.last_work = SLICE
         next(self._slices, None)
         return self._statement
 
-    def _read(self, text: bytes, dialect: Dialect) -> Iterator[None]:
+    def _read(self, text: bytes, dialect: Dialect, start: int, end: int) -> Iterator[None]:
         tags = TagReader(dialect)
-        lexer = Lexer(text, dialect, tags.read_comment)
+        lexer = Lexer(text, dialect, tags.read_comment, start, end)
         classifier = Classifier(dialect)
         command: CommandReader | None = None
         on_begin = False
-        pause_at = _SLICE
+        pause_at = start + SLICE
+        work = start
         for token in lexer.tokens():
             pause_at -= _TOKEN_COST
             if not token:
@@ -65,11 +72,12 @@ class StatementReader:
                     yield from _read_do_body(command, text, lexer.start, lexer.position)
             work = lexer.position + lexer.comment_bytes * _COMMENT_BYTE_COST
             if work >= pause_at:
-                pause_at = work + _SLICE
+                pause_at = work + SLICE
                 yield None
         if command is not None:
             on_begin = classifier.add(command) is Command.BEGIN
         tags.assign(on_begin)  # comments after the last `;` belong to the last command
+        self.last_work = SLICE + work - pause_at
         self._statement = classifier.finish(tags.finish(), lexer.unterminated)
 
 
@@ -128,9 +136,14 @@ _PLAIN_QUERY: Final = read_in_full(b"SELECT 1", dialect("UTF8", True))
 
 def read_statement(text: bytes, dialect: Dialect) -> Statement:
     """Read a text that has no trailing NUL. It never raises, and takes linear time."""
+    return read_short(text, dialect) or read_in_full(text, dialect)
+
+
+def read_short(text: bytes, dialect: Dialect) -> Statement | None:
+    """None if the text takes a StatementReader."""
     match = SHORT.fullmatch(text) if len(text) <= _MAX_SHORT else None
     if match is None:
-        return read_in_full(text, dialect)
+        return None
     first, control, last = match.groups()
     if not first and not last:
         return _PLAIN_QUERY if control is None else _read_control(control, dialect)
