@@ -165,6 +165,7 @@ def test_a_name_past_the_limit_is_refused_until_one_is_closed(rig):
 
 def test_requests_past_the_limit_wait_their_turn(rig):
     rig.send(SYNC * (MAX_IN_FLIGHT + 5))
+    rig.wait(0)
     assert (rig.session.hold_reason(), rig.session.backlog()) == (
         Reason.PIPELINE_FULL,
         5 * len(SYNC),

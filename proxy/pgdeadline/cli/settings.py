@@ -68,6 +68,8 @@ SETTINGS: Final = (
             "time that work sent ahead of an orderly disconnect may run on"),
     Setting("drain_timeout", "DURATION", values.grace, "30s",
             "time that SIGTERM waits for open transactions"),
+    Setting("text_memory", "SIZE", values.memory_size, "256MB",
+            "memory of each worker for statements of over 1 MB"),
     Setting("tls_cert", "FILE", values.file_path, None,
             "a PEM certificate for TLS from clients, reloaded on SIGHUP", takes_folder=True),
     Setting("tls_key", "FILE", values.file_path, None,

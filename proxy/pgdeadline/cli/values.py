@@ -9,6 +9,7 @@ from typing import Final
 
 from pgdeadline.durations import parse_duration
 from pgdeadline.net.config import Address
+from pgdeadline.protocol.client_reader import MAX_TEXT
 
 LISTEN_PORT: Final = 6433
 MAX_WORKERS: Final = 128
@@ -45,6 +46,17 @@ def worker_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,3}", text) or not 1 <= int(text) <= MAX_WORKERS:
         raise ValueError(f'cannot read "{text}": write a whole number from 1 to {MAX_WORKERS}')
     return int(text)
+
+
+def memory_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,6}) ?([MG])B", text.upper())
+    size = int(match[1]) << (20 if match[2] == "M" else 30) if match else 0
+    if size < MAX_TEXT:
+        raise ValueError(
+            f'cannot use "{text}": write a size such as 512MB or 2GB, '
+            f"of at least {MAX_TEXT >> 20}MB, which one statement may take"
+        )
+    return size
 
 
 def boolean(text: str) -> bool:

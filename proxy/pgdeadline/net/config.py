@@ -43,6 +43,7 @@ class Config:
     give_up_after: float = 1.0
     goodbye_grace: float = 0.25
     drain_timeout: float = 30.0
+    text_memory: int = 256 << 20  # bytes, for each worker
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_required: bool = False

@@ -15,6 +15,7 @@ from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyCon
 from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.login_handler import LoginHandler, LoginSocket, Refused, or_none
+from pgdeadline.net.memory import Memory, return_large_blocks
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
@@ -32,6 +33,7 @@ from pgdeadline.wire.framing import ProtocolError
 _PERIODIC_EVERY: Final = 0.25
 _CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
+_NOTIFY_FOR: Final = 0.002  # then other sessions get a turn
 _MAX_WAIT_AT_EXIT: Final = 5.0  # caps the wait for work sent before a Terminate, and for cancels
 MAX_STOP_TIME: Final = 2 * _MAX_WAIT_AT_EXIT + 1
 _LAST_LOGINS: Final = 2.0  # how long a drain with no sessions waits for logins under way
@@ -58,6 +60,8 @@ class Proxy:
         if config.tls_cert is not None:
             self._certificate = Certificate.load(config.tls_cert, config.tls_key)
         self.canceller = Canceller(self._connector, config.connect_timeout, self.tally)
+        self.memory = Memory(config.text_memory)
+        return_large_blocks()
         self._relays: set[Relay] = set()
         self._lingering: set[Relay] = set()
         self._unchecked: list[Relay] = []
@@ -82,16 +86,20 @@ class Proxy:
 
     def notify_decided(self) -> None:
         """Wakes the sessions whose wait for a slot is over. Each may free another slot."""
-        if self._notifying:
-            return
+        if self._context.gates.decided and not self._notifying:
+            self._notify_some()
+
+    def _notify_some(self) -> None:
         self._notifying = True
-        decided = self._context.gates.decided
+        decided, until = self._context.gates.decided, time.monotonic() + _NOTIFY_FOR
         try:
-            while decided:
+            while decided and time.monotonic() < until:
                 if notify := decided.pop(0).notify:
                     notify()
         finally:
-            self._notifying = False
+            self._notifying = bool(decided)
+            if decided:
+                asyncio.get_running_loop().call_soon(self._notify_some)
 
     async def start(self) -> Address:
         """Opens its own listener, and returns the address. Raises OSError."""

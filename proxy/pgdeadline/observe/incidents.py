@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import logging
 import re
+from collections import deque
 from collections.abc import Mapping
 from math import inf
 from time import monotonic
@@ -15,6 +16,7 @@ from pgdeadline.sql.redact import redact
 LINES_PER_SECOND: Final = 10
 BURST: Final = 200
 _REPORT_AFTER: Final = 1.0
+_TURN: Final = 0.002  # a line can take milliseconds to redact, so a burst is spread out
 _TRACEPARENT: Final = re.compile(r"[\da-f]{2}-([\da-f]{32})-[\da-f]{16}-[\da-f]{2}", re.ASCII)
 
 log = logging.getLogger("pgdeadline")
@@ -52,6 +54,27 @@ atexit.register(_limit.report)
 def warn(message: str, fields: Mapping[str, object]) -> None:
     if _limit.admits(monotonic()):
         log.warning(message, extra={"fields": fields})
+
+
+_unlogged: Final[deque[Event | Stopped]] = deque()
+
+
+def log_entries(entries: list[Event | Stopped]) -> None:
+    if entries:
+        under_way = bool(_unlogged)
+        _unlogged.extend(entries)
+        if not under_way:
+            _log_some()
+
+
+def _log_some() -> None:
+    until = monotonic() + _TURN
+    try:
+        while _unlogged and monotonic() < until:
+            log_entry(_unlogged.popleft())
+    finally:
+        if _unlogged:
+            asyncio.get_running_loop().call_soon(_log_some)
 
 
 def log_entry(entry: Event | Stopped) -> None:

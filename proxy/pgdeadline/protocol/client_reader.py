@@ -2,8 +2,9 @@
 
 from typing import Final
 
+from pgdeadline.protocol.large import TEXT_START, LargeText
 from pgdeadline.protocol.request import Request, RequestType
-from pgdeadline.sql.reader import Dialect, StatementReader, read_statement
+from pgdeadline.sql.reader import SLICE, Dialect, StatementReader, read_short
 from pgdeadline.sql.statement import Kind, SetLocal, Statement
 from pgdeadline.wire import messages, quick
 from pgdeadline.wire.framing import (
@@ -28,8 +29,13 @@ from pgdeadline.wire.framing import (
 )
 
 MAX_TEXT: Final = 128 << 20  # a Query or Parse, which is held whole to find its tags
-MAX_HELD: Final = 1 << 20  # larger parameters and CopyData stream
-_LEX_AT_ONCE: Final = 8 << 10
+MAX_HELD: Final = 1 << 20  # larger parameters and CopyData stream, and a larger text goes alone
+_MAX_SHORT: Final = 8 << 10
+# Work is counted as the lexer counts it, where a SLICE takes about a millisecond.
+_SHORT_BYTE_COST: Final = 8
+_NEW_ROUTE_COST: Final = SLICE // 4  # it has to be matched against the policy
+_COPY_DATA_COST: Final = 32
+_MAX_SCANNED: Final = 2048  # messages, in one look ahead
 _SMALL: Final = 10_000  # Postgres's limit for messages that carry no data
 _MAX_LENGTH: Final = [
     MAX_MESSAGE if kind in b"QFBPd" else _SMALL if kind in b"XCDEHScf" else 0 for kind in range(256)
@@ -59,24 +65,44 @@ class ClientReader:
         self._text = b""
         self._statement: Statement | None = None
         self._lexer: StatementReader | None = None
+        self._large: LargeText | None = None  # it comes ahead of the inbox
+        self._work = 0
+        self._route: str | None = None
 
     def add(self, data: bytes) -> None:
+        if self._large is not None and not self._large.is_complete():
+            data = self._large.add(data)
         self._inbox.add(data)
 
     def backlog(self) -> int:
         """Bytes that have been received and not taken."""
         return self._inbox.size + len(self._data)
 
+    def large(self) -> LargeText | None:
+        return self._large
+
+    def take_work(self) -> int:
+        """What reading has cost since the last call."""
+        work, self._work = self._work, 0
+        return work
+
     def is_between_messages(self) -> bool:
-        return not self._inbox.size and self._request is None and not self._rest
+        return not (self._inbox.size or self._rest) and (self._request or self._large) is None
 
     def is_lexing(self) -> bool:
         """A long text is read a slice at each `peek`, so that other clients are served between."""
+        if self._large is not None:
+            return self._request is None and self._large.is_complete()
         return self._lexer is not None
 
     def peek(self, dialect: Dialect, one_message: bool) -> Request | None:
         inbox = self._inbox
-        while self._request is None and inbox.size and inbox.size >= inbox.need:
+        while self._request is None:
+            if self._large is not None:
+                self._read_large(self._large, dialect)
+                break
+            if not inbox.size or inbox.size < inbox.need:
+                break
             if self._lexer is not None and not self._lex_a_slice(self._lexer):
                 break
             inbox.need = 0
@@ -92,19 +118,30 @@ class ClientReader:
         return self._data
 
     def take(self) -> None:
-        self._request = None
+        self._request = self._large = None
         self._data = b""
+
+    def clear(self) -> None:
+        """The session is over."""
+        if self._large is not None:
+            self._large.drop()
+        self.take()
+        self._forget_text()
+        self._inbox = Inbox()
 
     def read_again(self) -> None:
         """Forgets what was read ahead, since the arguments of `peek` have changed."""
         request = self._request
-        if request is not None and (
+        if self._large is not None:
+            self._large.read_again()
+            self._request, self._data = None, b""
+        elif request is not None and (
             request.type is RequestType.QUERY or request.type is RequestType.EXTENDED
         ):
             self._inbox.put_back(self._data)
             self._rest = 0
             self.take()
-        self._text, self._statement, self._lexer = b"", None, None
+        self._forget_text()
 
     def holds_terminate(self) -> bool:
         """Whether the input that is still to be taken ends in an orderly way."""
@@ -112,11 +149,35 @@ class ClientReader:
             return True
         buffer = self._inbox.gather()
         position = self._inbox.position + self._rest
-        while len(buffer) - position >= HEADER:
+        for _ in range(_MAX_SCANNED):
+            if len(buffer) - position < HEADER:
+                return False
             if buffer[position] == TERMINATE:
                 return True
             position += 1 + max(4, length_at(buffer, position + 1))
-        return False
+        # Should this be the end of another message, the work only gets goodbye_grace.
+        return buffer.endswith(messages.TERMINATE)
+
+    def _forget_text(self) -> None:
+        if self._lexer is not None:
+            self._lexer.close()
+        self._text, self._statement, self._lexer = b"", None, None
+
+    def _read_large(self, large: LargeText, dialect: Dialect) -> None:
+        if not large.is_complete():
+            return
+        if large.dropped:
+            request = _too_long(large.head, 0)
+            request.no_room = True
+        else:
+            self._work += SLICE
+            statement = large.step(dialect)
+            if statement is None:
+                return
+            request = _text_alone(large.head, 0)
+            request.statement = statement
+            request.text, request.text_size = large.text_start(), large.text_size()
+        self._request, self._data = request, large.data()
 
     def _read(self, buffer: bytes, start: int, dialect: Dialect, one_message: bool) -> bool:
         end = len(buffer)
@@ -131,7 +192,12 @@ class ClientReader:
             if end - start == HEADER:
                 return False
             request = _too_long(buffer, start)
-        elif stop > end and (length <= MAX_HELD or kind == QUERY):
+        elif length > MAX_HELD and (kind == QUERY or kind == PARSE):
+            self._large = LargeText(stop - start)
+            self._large.add(part(buffer, start, stop))
+            self._inbox.advance(stop)
+            return True
+        elif stop > end and length <= MAX_HELD:
             return self._wait_for(stop)
         elif kind == QUERY:
             request = _simple(RequestType.QUERY, b"Q")
@@ -141,7 +207,7 @@ class ClientReader:
             request = _simple(RequestType.FUNCTION_CALL, b"F")
             request.statement = _UNREAD
         elif kind == COPY_DATA:
-            request, stop = Request(RequestType.COPY_DATA), _end_of_copy_data(buffer, stop)
+            request, stop = Request(RequestType.COPY_DATA), self._end_of_copy_data(buffer, stop)
         elif kind in _WITHOUT_FIELDS:
             request = Request(_WITHOUT_FIELDS[kind])
             if kind == SYNC:
@@ -226,15 +292,37 @@ class ClientReader:
                 self._text = quick.query_text(buffer, start, stop)
             else:
                 self._text = quick.parse_text(buffer, start, stop)
-            if len(self._text) > _LEX_AT_ONCE:
+            if len(self._text) <= _MAX_SHORT:
+                self._work += len(self._text) * _SHORT_BYTE_COST
+                statement = self._statement = read_short(self._text, dialect)
+            if statement is None:
                 self._lexer = StatementReader(self._text, dialect)
-                return False
-            statement = self._statement = read_statement(self._text, dialect)
-        request.statement, request.text = statement, self._text
+                self._lex_a_slice(self._lexer)
+                statement = self._statement
+                if statement is None:
+                    return False
+        if statement.tags is not None and statement.tags.route != self._route:
+            self._route = statement.tags.route
+            self._work += _NEW_ROUTE_COST
+        request.statement, request.text_size = statement, len(self._text)
+        request.text = self._text if len(self._text) <= TEXT_START else self._text[:TEXT_START]
         return True
+
+    def _end_of_copy_data(self, buffer: bytes, stop: int) -> int:
+        """Past the whole CopyData messages that follow."""
+        count, end = 0, len(buffer)
+        while count < _MAX_SCANNED and end - stop >= HEADER and buffer[stop] == COPY_DATA:
+            length = length_at(buffer, stop + 1)
+            if length < 4 or stop + 1 + length > end:
+                break
+            stop += 1 + length
+            count += 1
+        self._work += count * _COPY_DATA_COST
+        return stop
 
     def _lex_a_slice(self, lexer: StatementReader) -> bool:
         self._statement = lexer.step()
+        self._work += lexer.last_work
         if self._statement is not None:
             self._lexer = None
         return self._lexer is None
@@ -259,24 +347,18 @@ def _simple(type: RequestType, kinds: bytes) -> Request:
     return request
 
 
-def _too_long(buffer: bytes, start: int) -> Request:
+def _text_alone(buffer: bytes, start: int) -> Request:
     if buffer[start] == QUERY:
-        request = _simple(RequestType.QUERY, b"Q")
-    else:
-        request = Request(RequestType.EXTENDED)
-        request.kinds, request.parses = b"P", quick.parse_name(buffer, start, len(buffer))
-    request.statement, request.too_long = _UNREAD, True
+        return _simple(RequestType.QUERY, b"Q")
+    request = Request(RequestType.EXTENDED)
+    request.kinds, request.parses = b"P", quick.parse_name(buffer, start, len(buffer))
     return request
 
 
-def _end_of_copy_data(buffer: bytes, stop: int) -> int:
-    """Past as many whole CopyData messages as follow."""
-    while len(buffer) - stop >= HEADER and buffer[stop] == COPY_DATA:
-        length = length_at(buffer, stop + 1)
-        if length < 4 or stop + 1 + length > len(buffer):
-            break
-        stop += 1 + length
-    return stop
+def _too_long(buffer: bytes, start: int) -> Request:
+    request = _text_alone(buffer, start)
+    request.statement, request.too_long = _UNREAD, True
+    return request
 
 
 def _may_go_on(request: Request, kind: int) -> bool:

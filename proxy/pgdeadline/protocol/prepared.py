@@ -8,6 +8,7 @@ from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
 
 MAX_NAMES: Final = 50_000  # statements, and again portals, for one connection
 TEXT_KEPT: Final = 1024
+MAX_TEXTS: Final = 1000  # further named statements of a connection keep no text
 
 
 class Prepared:
@@ -46,7 +47,9 @@ class PreparedNames:
     def find(self, request: Request) -> Prepared | None:
         """What an extended request is about. None for any other, and for a Close."""
         if request.parses is not None:
-            return Prepared(request.statement, request.text)
+            # A lock retry needs the text of its BEGIN.
+            keeps = not request.parses or request.statement.in_block_after or self._keeps_text()
+            return Prepared(request.statement, request.text if keeps else b"")
         if request.uses_statement is not None:
             return self._statements.get(request.uses_statement, UNSEEN)
         if request.uses_portal is not None:
@@ -140,11 +143,16 @@ class PreparedNames:
         several, tags = len(statement.commands) > 1, statement.tags
         if several and tags is not None:
             tags = replace(tags, deadline=None)  # it may be meant for another of the commands
+        text = text if self._keeps_text() else b""
         prepared = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, tags), text)
         if succeeded:
             for name in statement.deallocates:
-                for gone in [name] if name else [named for named in names if named]:
-                    names.pop(gone, None)
+                if name:
+                    names.pop(name, None)
+                else:
+                    unnamed = names.get(b"")
+                    names.clear()
+                    self._set(b"", unnamed)
         for name in statement.prepares:
             # We cannot tell how far a Query got. A name too many does no harm.
             if succeeded or (several and name not in names):
@@ -152,13 +160,21 @@ class PreparedNames:
 
     def with_prepared_tags(self, statement: Statement) -> Statement:
         """An EXECUTE, with the tags of what it runs beneath its own."""
+        set_local, tags = statement.set_local, statement.tags
         for name in statement.executes:
             inner = self._statements.get(name, UNSEEN).statement
             if inner.set_local is not SetLocal.ANYWHERE:
-                statement = replace(statement, set_local=SetLocal.NEVER)
+                set_local = SetLocal.NEVER
             if inner.tags is not None:
-                statement = replace(statement, tags=_merged(inner.tags, statement.tags or Tags()))
-        return statement
+                if tags is None or tags is statement.tags:
+                    tags = replace(tags or Tags())  # a copy, since statements are shared
+                _merge(inner.tags, tags)
+        if set_local is statement.set_local and tags is statement.tags:
+            return statement
+        return replace(statement, set_local=set_local, tags=tags)
+
+    def _keeps_text(self) -> bool:
+        return len(self._statements) < MAX_TEXTS
 
     def _change(self, name: bytes, prepared: Prepared | None) -> NameChange:
         change = NameChange(name, self._statements.get(name))
@@ -176,15 +192,12 @@ class PreparedNames:
             self._statements[name] = prepared
 
 
-def _merged(inner: Tags, outer: Tags) -> Tags:
-    return replace(
-        outer,
-        deadline=_smaller(inner.deadline, outer.deadline),
-        timeout=_smaller(inner.timeout, outer.timeout),
-        lock_timeout=_smaller(inner.lock_timeout, outer.lock_timeout),
-        route=outer.route or inner.route,
-        tenant=outer.tenant or inner.tenant,
-    )
+def _merge(inner: Tags, outer: Tags) -> None:
+    outer.deadline = _smaller(inner.deadline, outer.deadline)
+    outer.timeout = _smaller(inner.timeout, outer.timeout)
+    outer.lock_timeout = _smaller(inner.lock_timeout, outer.lock_timeout)
+    outer.route = outer.route or inner.route
+    outer.tenant = outer.tenant or inner.tenant
 
 
 def _smaller(one: float | None, other: float | None) -> float | None:

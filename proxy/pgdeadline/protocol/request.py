@@ -35,9 +35,11 @@ class Request:
     row_limit: bool = False
     streams: bool = False  # a CONTINUATION follows
     too_long: bool = False  # its text was dropped unread
+    no_room: bool = False  # that was for want of memory, and not for its size alone
     # Of its own Query or Parse.
     statement: Statement = NO_STATEMENT
-    text: bytes = b""
+    text: bytes = b""  # only the start of a long one
+    text_size: int = 0
     # Names. The unnamed statement and portal are b"".
     parses: bytes | None = None
     binds: bytes | None = None
@@ -60,6 +62,7 @@ class Request:
         again.simple, again.executes, again.row_limit = self.simple, self.executes, self.row_limit
         again.synced = self.synced or with_sync
         again.statement, again.text, again.binds = self.statement, self.text, self.binds
+        again.text_size = self.text_size
         again.parses = None if without_parse else self.parses
         again.uses_statement = self.parses if without_parse else self.uses_statement
         return again

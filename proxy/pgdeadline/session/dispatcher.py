@@ -1,5 +1,7 @@
 """Takes the client's requests in order, and has each decided on and carried out."""
 
+from typing import Final
+
 from pgdeadline.protocol.client_reader import ClientReader, describe_fault
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
@@ -20,8 +22,13 @@ from pgdeadline.session.scheduler import Scheduler
 from pgdeadline.session.sender import Sender
 from pgdeadline.session.waiting import Hold, Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
+from pgdeadline.sql.reader import SLICE
 from pgdeadline.wire import errors, messages
 from pgdeadline.wire.framing import FAILED
+
+MAX_REQUESTS: Final = 32  # in one call, and fewer if their texts take work
+_WORK: Final = 2 * SLICE
+_REQUEST_COST: Final = _WORK // MAX_REQUESTS
 
 
 class Dispatcher:
@@ -65,11 +72,20 @@ class Dispatcher:
         self._rollback = rollback
         self._ending = ending
         self._warned_of_tag = False
+        self._behind = False
+
+    def is_behind(self) -> bool:
+        """Whether `advance` stopped only so that other sessions get their turn."""
+        return self._behind
 
     def advance(self, now: float) -> None:
-        """Deals with as much of the client's input as can be dealt with."""
+        """Deals with as much of the client's input as it can, within a budget of work."""
         reader, waiting = self._reader, self._waiting
+        work, self._behind = 0, False
         while self._ending.takes_requests():
+            if work >= _WORK:
+                self._behind = reader.backlog() > 0
+                break
             retry = waiting.retry()
             if retry is not None:
                 if not self._schedule(retry.request, retry.data, now):
@@ -77,10 +93,12 @@ class Dispatcher:
             else:
                 request = reader.peek(self._parameters.dialect(), self._aborted.is_open())
                 if request is None:
+                    reader.take_work()
                     break
                 if not self._dispatch(request, reader.data(), now):
                     return
                 reader.take()
+            work += _REQUEST_COST + reader.take_work()
             waiting.clear()
             self._admission.note_dispatched(not self._queue.is_empty(), now)
         # A timer can be trusted only if the end of its statement will show.

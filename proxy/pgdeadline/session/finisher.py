@@ -166,6 +166,7 @@ class Finisher:
             self._reporter.count_refusal(job, execution.refusal, now)
         else:
             self._reporter.count(job, execution.outcome, started, now)
+        self._sender.note_finished(job)
         self._budgets.note_finished(job, started, succeeded, now)
         if execution.status == IDLE or not (
             succeeded or execution.status or self._state.in_block()

@@ -88,7 +88,7 @@ class TimeoutInjector:
         if self._may_select(job) and self._method is Method.UNKNOWN:
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
         wraps = not state.in_transaction() and job.request.simple
-        begin = limit_sql.begin_wrapper(len(job.text)) if wraps else ()
+        begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and self._method is Method.SET_CONFIG:
             injection = self._compare_and_set(wanted, name, begin)
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.

@@ -17,7 +17,7 @@ from pgdeadline.wire.framing import without_first_message
 
 MAX_BACKOFF: Final = 30.0
 MAX_NOTICES: Final = 100  # a statement that sends more is not retried
-_MAX_KEPT: Final = 1 << 20  # of a data statement, which seldom needs a retry
+MAX_KEPT: Final = 1 << 20  # a larger request is let go once it is written
 
 
 class Cause(Enum):
@@ -33,7 +33,7 @@ def is_worth_keeping(execution: Execution, size: int) -> bool:
     may_have_asked = execution.was_in_batch and job.budget is not None
     behind_our_sql = execution.injection.sql is not None or may_have_asked
     whole = request.executes and (request.simple or request.binds is not None)
-    small = size <= _MAX_KEPT or job.statement.kind is Kind.UTILITY
+    small = size <= MAX_KEPT
     uploads = request.streams or job.statement.copy_in  # those bytes are not kept
     return behind_our_sql and whole and small and not uploads
 

@@ -106,7 +106,7 @@ class Scheduler:
         ):
             return earlier
         if request.too_long:
-            return Failure(wording.TOO_LONG, ERROR)
+            return Failure(wording.NO_ROOM if request.no_room else wording.TOO_LONG, ERROR)
         if budget is not None and left < budget.rule.floor and statement is not NO_STATEMENT:
             return Failure(wording.expired(job, budget, left), EXPIRED)
         if not self._names.has_room(request, statement):

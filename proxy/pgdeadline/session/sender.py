@@ -124,6 +124,10 @@ class Sender:
         if request.executes:
             self._note_statement(job, injection)
 
+    def note_finished(self, job: Job) -> None:
+        if job.prepared is self._unnamed and job.request.executes and self._queue.is_empty():
+            self._unnamed_parse = b""
+
     def add_sync(self) -> None:
         """The client's Sync joins the statement before it, which is still unanswered."""
         self._queue.add_sync()
@@ -249,11 +253,15 @@ class Sender:
         """The Sync that ends a failed attempt gives back the backend that has the statement."""
         job, request = execution.job, execution.job.request
         if request.parses == b"" and request.binds is None:
-            self._unnamed, self._unnamed_parse = job.prepared, data[: 1 + length_at(data, 1)]
+            parse = data[: 1 + length_at(data, 1)] if len(data) <= retries.MAX_KEPT else b""
+            self._unnamed, self._unnamed_parse = job.prepared, parse
         elif request.replaces_unnamed():
             self._unnamed, self._unnamed_parse = None, b""
-        elif execution.attempt is not None and job.prepared is self._unnamed:
-            self._queue.send(self._unnamed_parse, b"P", execution, Purpose.PARSE_AGAIN)
+        elif job.prepared is not None and job.prepared is self._unnamed:
+            if not self._unnamed_parse:
+                execution.data = None  # without its Parse it cannot be sent again
+            elif execution.attempt is not None:
+                self._queue.send(self._unnamed_parse, b"P", execution, Purpose.PARSE_AGAIN)
 
     def _send_ahead(self, execution: Execution, sql: Sql, request: Request) -> None:
         if request.type is RequestType.QUERY:

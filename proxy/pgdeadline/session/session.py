@@ -4,6 +4,8 @@ The caller reports bytes, closes and timers, each with the time. After each repo
 output for both sides and makes sure that it will call `tick` by `wake_at`. If `needs_attention`,
 it also looks at `end`, `wants_cancel`, `is_holding`, `must_read_server` and `take_log`.
 
+Each call does a bounded amount of work. If more is left, `wake_at` is in the past.
+
 docs/internals.md says how the parts fit together, and which state each of them owns.
 """
 
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from math import inf
 
 from pgdeadline.protocol.client_reader import ClientReader
+from pgdeadline.protocol.large import Large
 from pgdeadline.protocol.login import Login
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
@@ -60,6 +63,7 @@ class Session:
         startup = login.startup
         self._context = context
         backend = self._backend = Backend(login.key, startup.replication, context.upstream)
+        self._server_closed = False
         # The protocol.
         reader = self._reader = ClientReader()
         queue: Queue = ReplyQueue()
@@ -109,20 +113,21 @@ class Session:
     def client_data(self, data: bytes, now: float) -> None:
         if self._ending.takes_requests():
             self._reader.add(data)
-            if not self.is_holding():
+            if not (self.is_holding() or self._server_closed):
                 self._dispatcher.advance(now)
                 self._review(now)
 
     def server_data(self, data: bytes, now: float) -> None:
         if self._ending.end() is None:
-            gone = self._ending.client() is Client.GONE
-            self._responder.read(data, now)
-            if gone:
-                self._stream.take_output()
+            self._read_server(data, now)
             self._go_on(now)
 
     def tick(self, now: float) -> None:
         """Call it at `wake_at`, when a slot is decided, and after a reload."""
+        if self._stream.is_behind() and self._ending.end() is None:
+            self._read_server(b"", now)
+            if self._server_closed:
+                self.server_closed(now)
         if self._ending.end() is None:
             self._watchdog.tick(now)
             self._ending.tick(now)
@@ -144,7 +149,8 @@ class Session:
             self._review(now)
 
     def server_closed(self, now: float) -> None:
-        if self._ending.end() is None:
+        self._server_closed = True
+        if self._ending.end() is None and not self._stream.is_behind():  # its last words come first
             why = "the connection to the server was lost while it was running"
             self._ending.lose_server(
                 b"" if self._queue.is_empty() else wording.unknown_outcome(why), now
@@ -196,6 +202,13 @@ class Session:
         if self._ending.end() is None and not self._stream.is_mid_row():
             self._stream.write(self._parameters.unchanged_report())
 
+    def forget_input(self) -> None:
+        """After the end, so that a large text does not wait for the collector."""
+        self._reader.clear()
+        report = self._stream.large()
+        if report is not None:
+            report.drop()
+
     def on_slot_decided(self, notify: Callable[[], None] | None) -> None:
         """`notify` has to call `tick`."""
         self._admission.on_decided(notify)
@@ -209,9 +222,13 @@ class Session:
         return self._stream.take_output() if self._stream.has_output() else None
 
     def wake_at(self) -> float:
+        if self._stream.is_behind():
+            return 0.0
         if not self._ending.takes_requests():
             return min(self._watchdog.wake_at(), self._ending.wake_at())
-        if self._reader.is_lexing() and self._waiting.retry() is None:
+        if self._dispatcher.is_behind() or (
+            self._reader.is_lexing() and self._waiting.retry() is None
+        ):
             return 0.0
         at = min(self._watchdog.wake_at(), self._ending.wake_at())
         at = min(at, self._waiting.until())
@@ -222,6 +239,9 @@ class Session:
             not self._ending.takes_requests()
             or self._watchdog.is_urgent()
             or self.is_holding()
+            or self._stream.is_behind()
+            or self._reader.large() is not None
+            or self._stream.large() is not None
             or self._reporter.has_entries()
             or bool(self._context.gates.decided)
         )
@@ -234,7 +254,22 @@ class Session:
 
     def is_holding(self) -> bool:
         """Whether more input from the client would only pile up."""
-        return self._waiting.reason() is not None or self._reader.is_lexing()
+        return (
+            self._waiting.reason() is not None
+            or self._dispatcher.is_behind()
+            or self._reader.is_lexing()
+        )
+
+    def is_behind_server(self) -> bool:
+        """The same for the server."""
+        return self._stream.is_behind()
+
+    def large_text(self) -> Large | None:
+        """The caller finds room for it before it reads more from the client."""
+        return self._reader.large()
+
+    def large_reply(self) -> Large | None:
+        return self._stream.large()
 
     def backlog(self) -> int:
         return self._reader.backlog()
@@ -295,10 +330,16 @@ class Session:
             dialect=self._parameters.dialect(),
         )
 
+    def _read_server(self, data: bytes, now: float) -> None:
+        gone = self._ending.client() is Client.GONE
+        self._responder.read(data, now)
+        if gone:
+            self._stream.take_output()
+
     def _go_on(self, now: float) -> None:
         """Something has happened that a held request, or an orphan, may have been waiting for."""
         if self._ending.takes_requests():
-            if self.is_holding():
+            if self.is_holding() and not self._server_closed:
                 self._dispatcher.advance(now)
             self._dispatcher.adopt_reload()
         elif self._ending.end() is None:

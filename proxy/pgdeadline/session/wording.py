@@ -23,6 +23,12 @@ TOO_LONG: Final = errors.error(
     f"pgdeadline takes statements of at most {MAX_TEXT >> 20} MB",
     hint="Send the data as parameters or with COPY, which have no such limit.",
 )
+NO_ROOM: Final = errors.error(
+    errors.INSUFFICIENT_RESOURCES,
+    "pgdeadline had no room for the text of this statement",
+    "pgdeadline: it waited too long for room, or its upload stalled while others waited.",
+    "Send it again, or raise text_memory.",
+)
 TOO_MANY_NAMES: Final = errors.error(
     errors.PROGRAM_LIMIT_EXCEEDED,
     f"pgdeadline tracks at most {MAX_NAMES} prepared statements and as many portals a connection",

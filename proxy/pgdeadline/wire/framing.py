@@ -47,6 +47,7 @@ FAILED: Final = 69  # E
 IDLE: Final = 73  # I
 IN_BLOCK: Final = 84  # T
 
+_TINY: Final = 1024  # a million pieces of one byte would be slow to join
 _LENGTH: Final = Struct("!I")
 write_length: Final = _LENGTH.pack
 
@@ -78,10 +79,12 @@ class Inbox:
         self.need = 0  # the size at which the next message is worth another look
 
     def add(self, data: bytes) -> None:
-        if self.size:
-            self.later.append(data)
-        else:
+        if not self.size:
             self.buffer = data
+        elif self.later and len(self.later[-1]) + len(data) < _TINY:
+            self.later[-1] += data
+        else:
+            self.later.append(data)
         self.size += len(data)
 
     def gather(self) -> bytes:
