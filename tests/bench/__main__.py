@@ -4,10 +4,16 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.bench import latency, memory, overload, speed
+from tests.bench import fairness, latency, memory, overload, speed
 
 # A part has `add_options(parser)` and `main(options)`.
-PARTS = {"speed": speed, "latency": latency, "memory": memory, "overload": overload}
+PARTS = {
+    "speed": speed,
+    "latency": latency,
+    "memory": memory,
+    "fairness": fairness,
+    "overload": overload,
+}
 
 
 def main():

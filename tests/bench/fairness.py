@@ -1,0 +1,148 @@
+"""How long one client's input, of each awkward shape, delays another client."""
+
+import multiprocessing
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.bench.common import SETTINGS, machine, positive, print_table
+from tests.bench.rounds import duration, proxy_for, raw_client, verdict
+from tests.support.postgres import Postgres
+from tests.support.wire import COPY_DONE, FLUSH, SYNC, copy_data, extended, parse, query
+
+TARGET = 0.02
+GLOBS = "".join(f'[routes."area{n}/*/page"]\nmax = "1min"\n' for n in range(2000))
+POLICY = f'{GLOBS}[limits]\nconcurrency = 1\nqueue_timeout = "1min"\n'
+EXPIRED = "/*deadline='1700000000'*/"
+END = b"the end of the flood"
+TABLE = query("CREATE TEMP TABLE t (a text)")
+
+
+def inserts(times):
+    rows = ",".join([r"(E'a\\b')"] * 700)
+    insert = query(f"INSERT INTO t SELECT '' WHERE false UNION ALL (VALUES {rows} LIMIT 0)")
+    return [TABLE, *[insert] * 8000 * times]
+
+
+def dense(unit):
+    text = f"{EXPIRED} SELECT E'\\n'{unit * (8000 // len(unit))}"
+    return lambda times: [query(text)] * 100 * times
+
+
+def names(times):
+    parses = [parse("SELECT 1", f"s{n}") + SYNC for n in range(49_999)]
+    return [*parses, query("DEALLOCATE ALL")] * times
+
+
+def skipped(times):
+    parses = b"".join(parse("SELECT 1", f"s{n}") for n in range(9990))
+    return [extended("SELECT 1 / (random() * 0)::int FROM pg_sleep(1)"), parses, SYNC] * times
+
+
+def notices(times):
+    loop = f"FOR n IN 1..{100_000 * times} LOOP RAISE NOTICE 'n'; END LOOP"
+    return [query(f"DO $$BEGIN {loop}; END$$")]
+
+
+# Each gives the messages to send, at so many times the usual size.
+SHAPES = {
+    "8,000 INSERTs of 7 kB with escapes": inserts,
+    "3,000 routes against 2,000 globs": lambda times: [
+        query(f"SELECT 1 /*route='r{n}'*/") for n in range(3000 * times)
+    ],
+    "50,000 expired Queries": lambda times: [query(f"SELECT 1 {EXPIRED}")] * 50_000 * times,
+    "100 texts dense in tokens": dense("+E''"),
+    "100 texts dense in comments": dense("/*a=b*/"),
+    "100 texts dense in commands": dense(";a"),
+    "100,000 Syncs": lambda times: [SYNC * 100_000] * times,
+    "100,000 Flushes": lambda times: [FLUSH * 100_000] * times,
+    "500,000 tiny CopyData": lambda times: [
+        TABLE,
+        query("COPY t FROM STDIN"),
+        *[copy_data("\n") * 500_000] * times,
+        COPY_DONE,
+    ],
+    "50,000 Parses and DEALLOCATE ALL": names,
+    "An error that skips 10,000 requests": skipped,
+    "A text of 12.7 MB": lambda times: [query(f"SELECT length('{'x' * 12_700_000 * times}')")],
+    "An error of 10 MB": lambda times: [query(f"SELECT repeat('x', {10**7 * times})::int")],
+    "100,000 notices": notices,
+    "1,000,000 tiny rows": lambda times: [
+        query(f"SELECT FROM generate_series(1, {10**6 * times})")
+    ],
+}
+WOKEN = "50 sessions behind one slot"
+
+
+def flood(proxy, shape, times, ready):
+    messages = [*SHAPES[shape](times), query(f"SELECT '{END.decode()}'")]
+    with raw_client(proxy) as client:
+        client.socket.settimeout(600)
+        data, tail = b"".join(messages), b""
+        ready.set()
+        threading.Thread(target=client.socket.sendall, args=[data], daemon=True).start()
+        while END not in tail:
+            received = client.socket.recv(1 << 18)
+            assert received, "the connection was closed"
+            tail = tail[-len(END) :] + received
+
+
+def wake(proxy, shape, times, ready):
+    with ExitStack() as stack:
+        holder, *others = [stack.enter_context(raw_client(proxy)) for _ in range(1 + 50 * times)]
+        holder.run("BEGIN; SELECT 1")
+        for client in others:
+            client.send(query("SELECT 1"))
+        ready.set()
+        time.sleep(0.2)
+        holder.run("COMMIT")
+        for client in others:
+            client.until()
+
+
+def cpu(proxy):
+    return int(Path(f"/proc/{proxy.pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def measure(proxy, shape, times):
+    """Another client's longest round trip, and the most CPU that the proxy used during one."""
+    processes = multiprocessing.get_context("fork")
+    ready = processes.Event()
+    work = wake if shape == WOKEN else flood
+    sender = processes.Process(target=work, args=[proxy, shape, times, ready])
+    longest = busiest = 0
+    with raw_client(proxy) as other:
+        sender.start()
+        ready.wait(60)
+        while sender.is_alive():
+            used, start = cpu(proxy), time.perf_counter()
+            other.ask(query(f"SELECT 1 {EXPIRED}"))  # the proxy answers, so Postgres adds nothing
+            longest = max(longest, time.perf_counter() - start)
+            busiest = max(busiest, cpu(proxy) - used)
+            time.sleep(0.001)
+    assert sender.exitcode == 0, shape
+    return longest, busiest
+
+
+def add_options(parser):
+    parser.add_argument("--times", type=positive, nargs="+", default=[1, 10], help="the usual size")
+    parser.add_argument("--only", nargs="+", default=[""], help="shapes with one of these words")
+
+
+def main(options):
+    rows = []
+    shapes = [shape for shape in [*SHAPES, WOKEN] if any(word in shape for word in options.only)]
+    settings = SETTINGS | {"max_connections": 20 + 50 * max(options.times)}
+    with Postgres(options.postgres, settings) as postgres, tempfile.TemporaryDirectory() as folder:
+        print(machine(postgres))
+        Path(folder, "default.toml").write_text(POLICY)
+        for shape in shapes:
+            flags = ["--policies", folder] if "globs" in shape or shape == WOKEN else []
+            for times in options.times:
+                with proxy_for(postgres, *flags) as proxy:
+                    longest, busiest = measure(proxy, shape, times)
+                met = verdict(longest <= TARGET)
+                rows.append([shape, times, duration(longest), duration(busiest), met])
+    print_table(["Shape", "Times", "Another's longest wait", "Proxy CPU in one", "20 ms"], rows)
