@@ -46,7 +46,7 @@ spec:
           # No CPU limit: a throttled proxy delays every query, and its timers.
           resources:
             requests: { cpu: "1", memory: 256Mi }
-            limits: { memory: 1Gi }
+            limits: { memory: 1Gi }  # allow 512Mi for each worker
           lifecycle:
             # The Service stops sending new clients before the proxy starts to refuse them.
             preStop:

@@ -47,7 +47,7 @@ spec:
           # No CPU limit: a throttled proxy delays every query, and its timers.
           resources:
             requests: { cpu: 100m, memory: 128Mi }
-            limits: { memory: 512Mi }
+            limits: { memory: 512Mi }  # holds one worker with the default text_memory
           startupProbe:
             httpGet: { path: /readyz, port: pg-metrics }
             periodSeconds: 1

@@ -193,7 +193,6 @@ class Relay:
                     self._server_write(out[0] if len(out) == 1 else b"".join(out))
                 else:
                     self._to_server = self._queue(self._to_server, self._server, out)
-                    self._to_server.note_full(self._server_full)
         out = session.take_for_client()
         if out is not None:
             if self._trace is not None:
@@ -212,10 +211,10 @@ class Relay:
             self._client_write(out[0] if len(out) == 1 else b"".join(out))
         else:
             self._to_client = self._queue(self._to_client, self._client, out)
-            self._to_client.note_full(self._client_full)
 
     def _queue(self, box: Outbox | None, to: asyncio.Transport, out: list[bytes]) -> Outbox:
         box = box or Outbox(to, self._emptied)
+        box.note_full(self._client_full if to is self._client else self._server_full)
         box.add(out)
         self._watchful = True
         return box

@@ -60,15 +60,16 @@ class LargeText(Large):
 
     def step(self, dialect: Dialect) -> Statement | None:
         """Lexes one slice of the complete message."""
-        if self._lexer is None:
+        lexer = self._lexer
+        if lexer is None:
             start, end = self._bounds()
-            self._lexer = StatementReader(self.data(), dialect, start, end)
-        return self._lexer.step()
+            lexer = self._lexer = StatementReader(self.data(), dialect, start, end)
+        return lexer.step()
 
     def read_again(self) -> None:
-        if self._lexer is not None:
-            self._lexer.close()
-            self._lexer = None
+        lexer, self._lexer = self._lexer, None
+        if lexer is not None:
+            lexer.close()
 
     def drop(self) -> None:
         super().drop()
