@@ -1,6 +1,7 @@
 """How long one client's input, of each awkward shape, delays another client."""
 
 import multiprocessing
+import sys
 import tempfile
 import threading
 import time
@@ -14,7 +15,7 @@ from tests.support.wire import COPY_DONE, FLUSH, SYNC, copy_data, extended, pars
 
 TARGET = 0.02
 GLOBS = "".join(f'[routes."area{n}/*/page"]\nmax = "1min"\n' for n in range(2000))
-POLICY = f'{GLOBS}[limits]\nconcurrency = 1\nqueue_timeout = "1min"\n'
+ONE_SLOT = '[limits]\nconcurrency = 1\nqueue_timeout = "1min"\n'
 EXPIRED = "/*deadline='1700000000'*/"
 END = b"the end of the flood"
 TABLE = query("CREATE TEMP TABLE t (a text)")
@@ -137,12 +138,13 @@ def main(options):
     settings = SETTINGS | {"max_connections": 20 + 50 * max(options.times)}
     with Postgres(options.postgres, settings) as postgres, tempfile.TemporaryDirectory() as folder:
         print(machine(postgres))
-        Path(folder, "default.toml").write_text(POLICY)
         for shape in shapes:
+            Path(folder, "default.toml").write_text(ONE_SLOT if shape == WOKEN else GLOBS)
             flags = ["--policies", folder] if "globs" in shape or shape == WOKEN else []
             for times in options.times:
                 with proxy_for(postgres, *flags) as proxy:
                     longest, busiest = measure(proxy, shape, times)
                 met = verdict(longest <= TARGET)
                 rows.append([shape, times, duration(longest), duration(busiest), met])
+                print(*rows[-1], sep=", ", file=sys.stderr)
     print_table(["Shape", "Times", "Another's longest wait", "Proxy CPU in one", "20 ms"], rows)

@@ -61,6 +61,7 @@ def answer_in_order(rig):
 
 def pipeline_full(rig):
     rig.send(SYNC * (MAX_IN_FLIGHT + 1))
+    rig.wait(0)
 
 
 def cancel(rig):
