@@ -4,10 +4,17 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.bench import latency, memory, overload, speed, storm
+from tests.bench import fairness, latency, memory, overload, speed, storm
 
 # A part has `add_options(parser)` and `main(options)`.
-PARTS = {"speed": speed, "latency": latency, "memory": memory, "overload": overload, "storm": storm}
+PARTS = {
+    "speed": speed,
+    "latency": latency,
+    "memory": memory,
+    "fairness": fairness,
+    "storm": storm,
+    "overload": overload,
+}
 
 
 def main():

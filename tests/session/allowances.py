@@ -224,7 +224,7 @@ def _time(allowance, transaction, start, rules):
 
 def _time_by_policy(allowance, transaction, rules, cancel_grace):
     """A commit that no statement's budget covers still has `max` and `transaction`."""
-    request, turn = allowance.request, allowance.turn
+    request, turn = allowance.request, allowance.latest_start
     may_end_batch = allowance.earlier_in_batch and (allowance.is_clean_up or request.kinds == "S")
     if not (allowance.is_commit or may_end_batch):
         return

@@ -169,6 +169,7 @@ class Finisher:
             self._reporter.count_refusal(job, execution.refusal, now)
         else:
             self._reporter.count(job, execution.outcome, started, now)
+        self._sender.note_finished(job)
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)

@@ -129,7 +129,7 @@ class Watchdog:
                 self._start_timer(now)
         elif (
             execution is not None
-            and len(execution.job.request.text) > _LONG_TEXT
+            and execution.job.request.text_size > _LONG_TEXT
             and self._limit_fires_at != -inf
             and not self._patience.is_used_up(now)
         ):
