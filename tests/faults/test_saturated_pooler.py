@@ -54,6 +54,23 @@ def test_what_expires_in_the_queue_never_starts(pool_of, log_in, draws, flight, 
     assert draws() == 0
 
 
+def test_a_proxy_that_starts_during_a_stall_is_ready_for_the_next(pool_of, log_in, draws):
+    pooler, proxy = pool_of(1)
+    holder, clients = log_in(pooler), [log_in(proxy) for _ in range(10)]
+    for _ in range(2):
+        holder.run("BEGIN")
+        for client in clients:
+            client.send(query(timeout("150ms") + "SELECT nextval('draws')"))
+        for client in clients:
+            replies = client.until()
+            assert_timed_out(replies)
+            assert "was 150ms, and ran out in the pooler's queue" in replies.error["D"]
+        time.sleep(0.4)
+        holder.run("COMMIT")
+        assert [client.value(timeout("5s") + "SELECT 1") for client in clients] == ["1"] * 10
+    assert draws() == 0
+
+
 def test_an_expired_statement_behind_a_bare_begin_never_starts(pool_of, log_in, draws):
     pooler, proxy = pool_of(1)
     holder, client = log_in(pooler), log_in(proxy)

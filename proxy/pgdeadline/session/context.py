@@ -22,7 +22,7 @@ class UpstreamTraits:
         self._honours_flush = False
         self._allows_blocks = True
         self._answers_reservations = False
-        self._unanswered = 0
+        self._ignored = 0
         self._reserve_again_at = 0.0
 
     def is_known_to_honour_flush(self) -> bool:
@@ -41,12 +41,12 @@ class UpstreamTraits:
     def note_reservation_answered(self) -> None:
         self._answers_reservations, self._reserve_again_at = True, 0.0
 
-    def note_reservation_unanswered(self, now: float) -> None:
-        """It ignores Flush or its queue is long. After a few times we ask less and less often."""
-        if self._reserve_again_at <= now and not self._answers_reservations:
-            self._unanswered += 1
-            if self._unanswered >= _FLUSH_TRIES:
-                self._reserve_again_at = now + 2.0 ** min(self._unanswered, 12)
+    def note_flush_ignored(self, sent_at: float, now: float) -> None:
+        """It may be chance, so those that overlap count once. After a few we seldom ask."""
+        if self._reserve_again_at <= sent_at and not self._answers_reservations:
+            self._ignored += 1
+            pause = 2.0 ** min(self._ignored, 12) if self._ignored >= _FLUSH_TRIES else 0.0
+            self._reserve_again_at = now + pause
 
     def note_flush_honoured(self) -> None:
         self._honours_flush = True

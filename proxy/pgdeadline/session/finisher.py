@@ -213,7 +213,7 @@ class Finisher:
         if purpose is Purpose.SYNC:
             return
         if purpose is Purpose.RESERVE:
-            self._reservation.note_answered()
+            self._reservation.note_answered(now)
             if self._waiting.reason() is not Reason.POOLER:
                 self._sender.release_backend(now)
             return

@@ -14,6 +14,7 @@ from pgdeadline.session.context import Backend
 from pgdeadline.session.job import Job
 
 _FLUSH_PATIENCE: Final = 0.1  # for a pooler that has never answered a Flush, and may ignore it
+_PROMPT: Final = 0.05  # an answer this soon after our Sync was caused by it
 
 
 class Stage(Enum):
@@ -29,6 +30,8 @@ class Reservation:
         self._backend = backend
         self._state = state
         self._stage = Stage.NONE
+        self._patience = _FLUSH_PATIENCE
+        self._queued_at = self._synced_at = 0.0
         self._sync_at = inf
 
     def would_queue(self, now: float) -> bool:
@@ -49,17 +52,22 @@ class Reservation:
         return inf if self._backend.upstream.answers_reservations() else self._sync_at
 
     def note_queued(self, left: float, now: float) -> None:
-        self._stage, self._sync_at = Stage.QUEUED, now + min(_FLUSH_PATIENCE, left / 4)
+        self._stage, self._queued_at = Stage.QUEUED, now
+        self._sync_at = now + min(self._patience, left / 4)
 
     def note_synced(self, now: float) -> None:
-        self._stage, self._sync_at = Stage.SYNCED, inf
-        self._backend.upstream.note_reservation_unanswered(now)
+        self._stage, self._synced_at, self._sync_at = Stage.SYNCED, now, inf
 
-    def note_answered(self) -> None:
+    def note_answered(self, now: float) -> None:
+        upstream, self._sync_at = self._backend.upstream, inf
         if self._stage is Stage.QUEUED:
-            self._backend.upstream.note_reservation_answered()
-        self._stage = Stage.HELD if self._stage is Stage.QUEUED else Stage.READY
-        self._sync_at = inf
+            self._stage = Stage.HELD
+            upstream.note_reservation_answered()
+        elif now - self._synced_at < max(_PROMPT, (self._synced_at - self._queued_at) / 4):
+            self._stage, self._patience = Stage.READY, _FLUSH_PATIENCE
+            upstream.note_flush_ignored(self._queued_at, now)
+        else:  # it was the queue that was long, so we join it again and wait longer
+            self._stage, self._patience = Stage.NONE, 2 * (now - self._queued_at)
 
     def end(self) -> bool:
         """A request has been sent, or none will be. Returns whether we still had the backend."""

@@ -123,7 +123,7 @@ class Scheduler:
         if request.too_long:
             return Failure(wording.NO_ROOM if request.no_room else wording.TOO_LONG, ERROR)
         if budget is not None and left < budget.rule.floor and statement is not NO_STATEMENT:
-            return Failure(wording.expired(job, budget, left), EXPIRED)
+            return Failure(wording.expired(job, budget, left, self._waiting.reason()), EXPIRED)
         if not self._names.has_room(request, statement):
             return Failure(wording.TOO_MANY_NAMES, ERROR)
         if self._is_stuck_behind_overdue_work() and not statement.always_starts():

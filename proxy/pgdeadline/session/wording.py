@@ -7,6 +7,7 @@ from pgdeadline.policy.gate import Ticket, Verdict
 from pgdeadline.protocol.client_reader import MAX_TEXT
 from pgdeadline.protocol.prepared import MAX_NAMES
 from pgdeadline.session.job import Job
+from pgdeadline.session.waiting import Reason
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
 
@@ -58,10 +59,13 @@ def whose(tenant: str, route: str) -> str:
     return f'tenant "{tenant}", route "{route}"'
 
 
-def expired(job: Job, budget: Budget, left: float) -> bytes:
+def expired(job: Job, budget: Budget, left: float, held_for: Reason | None) -> bytes:
     """For a statement that is refused."""
     source = budget.source(job.start_time)
-    if left > 0:
+    if held_for is Reason.SLOT or held_for is Reason.POOLER:
+        queue = "the queue for a slot" if held_for is Reason.SLOT else "the pooler's queue"
+        state = f"was {duration(budget.whole(job.start_time))}, and ran out in {queue}"
+    elif left > 0:
         state = f"was {duration(left)}, below the floor of {duration(budget.rule.floor)}"
     else:
         state = f"was 0ms: it ran out {duration(-left)} before the start"
