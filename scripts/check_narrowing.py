@@ -12,7 +12,7 @@ from mypy.options import Options
 from mypy.server.subexpr import get_subexpressions
 
 SOURCE = Path("proxy")
-PARTS = ("protocol/*.py", "session/*.py", "sql/*.py", "policy/*.py", "net/relay.py")
+PARTS = ("protocol/*.py", "session/*.py", "sql/*.py", "policy/*.py", "net/flow.py", "net/relay.py")
 
 
 def dotted(node):

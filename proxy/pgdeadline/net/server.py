@@ -194,7 +194,7 @@ class Proxy:
         """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
         self._connections.release(self._permits.pop(relay, None))
-        (self._lingering.add if relay.lingering else self._lingering.discard)(relay)
+        (self._lingering.add if relay.flow.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key()) is relay:
             del self._by_key[relay.session.key()]
 
