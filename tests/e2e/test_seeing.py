@@ -113,13 +113,14 @@ def test_without_a_proxy_one_line_says_so(command):
     assert "no proxy answers at 127.0.0.1:" in line
 
 
-def test_the_debug_level_traces_messages_without_their_values(postgres, start_proxy):
+def test_the_debug_level_traces_messages_without_their_values(postgres, start_proxy, wait_until):
     proxy = start_proxy(postgres, "--log-level", "debug")
     with proxy.connect() as connection:
         pid = connection.info.backend_pid
         connection.execute("SELECT 'secret', %s /*timeout='5s'*/", ["secret"])
         with pytest.raises(psycopg.errors.InvalidTextRepresentation):
             connection.execute("SELECT 'secret'::int")
+    wait_until(lambda: "proxy>client ErrorResponse" in proxy.log())  # a thread writes the log
     lines = [json.loads(line) for line in proxy.log().splitlines()]
     trace = "\n".join(line["message"] for line in lines if line.get("backend_pid") == pid)
     for expected in [

@@ -53,7 +53,7 @@ def memory_size(text: str) -> int:
     size = int(match[1]) << (20 if match[2] == "M" else 30) if match else 0
     if size < MAX_TEXT:
         raise ValueError(
-            f'cannot use "{text}": write a size such as 512MB or 2GB, '
+            f'cannot use "{text}": write a whole number of MB or GB, such as 512MB, '
             f"of at least {MAX_TEXT >> 20}MB, which one statement may take"
         )
     return size

@@ -56,6 +56,7 @@ def warn(message: str, fields: Mapping[str, object]) -> None:
         log.warning(message, extra={"fields": fields})
 
 
+_MAX_UNLOGGED: Final = 10_000  # more are logged at once, however long that takes
 _unlogged: Final[deque[Event | Stopped]] = deque()
 
 
@@ -70,7 +71,7 @@ def log_entries(entries: list[Event | Stopped]) -> None:
 def _log_some() -> None:
     until = monotonic() + _TURN
     try:
-        while _unlogged and monotonic() < until:
+        while _unlogged and (monotonic() < until or len(_unlogged) > _MAX_UNLOGGED):
             log_entry(_unlogged.popleft())
     finally:
         if _unlogged:
