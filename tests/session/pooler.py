@@ -50,6 +50,9 @@ class Pooler:
         if is_idle and not backend.closed:
             self._release()
 
+    def has_backend(self):
+        return self._backend_at is not None
+
     def cancel(self, now):
         if self._backend_at is None:
             return "idle"

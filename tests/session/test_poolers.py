@@ -1,6 +1,7 @@
 """Behind a transaction pooler, on a fake clock."""
 
 from pgdeadline.policy.rule import Mode
+from pgdeadline.policy.tenant import TenantLimits
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
@@ -57,3 +58,24 @@ def test_an_observe_only_session_ends_at_terminate_without_flush():
     rig.send(extended(WRITE) + wire.TERMINATE)
     rig.wait(1)
     assert rig.server.exited
+
+
+def test_what_expires_in_the_queue_gives_its_slot_back_at_once():
+    rig = Rig(pooled=True, limits=TenantLimits(concurrency=1))
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 1
+    assert rig.query(TIMED + WRITE).sqlstates == ["57014"]
+    assert rig.slots_held() == 0
+
+
+def test_no_backend_is_kept_during_the_wait_for_a_slot():
+    """Whoever has the slot may be waiting for that backend."""
+    rig = Rig(pooled=True, limits=TenantLimits(concurrency=1))
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 1
+    rig.query(TIMED + WRITE)
+    rig.rival(holds=3)
+    rig.send(query(WRITE))
+    assert rig.wait(2) == []
+    assert not rig.pooler.has_backend()
+    assert rig.wait(5).kinds == "CZ"

@@ -14,7 +14,7 @@ from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend
 from pgdeadline.session.ending import Ending
-from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
+from pgdeadline.session.execution import Failure, Injection, Purpose, Queue, has_work
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
 from pgdeadline.session.rollback import IdleRollback
@@ -100,7 +100,7 @@ class Dispatcher:
                 reader.take()
             work += _REQUEST_COST + reader.take_work()
             waiting.clear()
-            self._admission.note_dispatched(not self._queue.is_empty(), now)
+            self._admission.note_dispatched(has_work(self._queue), now)
         # A timer can be trusted only if the end of its statement will show.
         last = self._queue.last()
         if last is not None and self._queue.is_unflushed():
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _schedule(self, request: Request, data: bytes, now: float) -> bool:
         waiting, admission = self._waiting, self._admission
-        admission.review(not self._queue.is_empty(), now)
+        admission.review(has_work(self._queue), now)
         self.adopt_reload()
         if self._idle.session_due(has_input=True) <= now:
             self._ending.terminate(self._idle.farewell(now))

@@ -121,3 +121,15 @@ class Failure:
 
 
 Queue = ReplyQueue[Execution, Purpose]
+
+
+def is_in_pooler(queue: Queue) -> bool:
+    """Whether all that is unanswered is a wait of ours for a backend."""
+    last = queue.last()
+    return last is not None and last.subject.waits_for_pooler
+
+
+def has_work(queue: Queue) -> bool:
+    """Such a wait is none, as it can outlast the request that it was for."""
+    last = queue.last()
+    return last is not None and not last.subject.waits_for_pooler

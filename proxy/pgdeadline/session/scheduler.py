@@ -16,7 +16,15 @@ from pgdeadline.session import wording
 from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend, Context
-from pgdeadline.session.execution import NO_INJECTION, Execution, Failure, Injection, Purpose, Queue
+from pgdeadline.session.execution import (
+    NO_INJECTION,
+    Execution,
+    Failure,
+    Injection,
+    Purpose,
+    Queue,
+    is_in_pooler,
+)
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import STATEMENT
@@ -74,7 +82,7 @@ class Scheduler:
         if retry is not None and now < retry.at and queue.is_empty():
             return Hold(Reason.BACKOFF, retry.at)
         needs_slot = self._admission.is_needed_by(job)
-        in_pooler = self._is_waiting_for_pooler()
+        in_pooler = is_in_pooler(queue)
         reason = None if in_pooler else self._reason_to_wait(job, needs_slot, now)
         if reason is not None and now < self._stops_waiting_at(job, now):
             return self._hold_for_replies(reason, job, now)
@@ -175,10 +183,6 @@ class Scheduler:
             and transaction.deadline == inf
             and (earlier is None or earlier.due == inf or job.starts_by_ending_transaction())
         )
-
-    def _is_waiting_for_pooler(self) -> bool:
-        last = self._queue.last()
-        return last is not None and last.subject.waits_for_pooler
 
     def _is_behind_own_request(self) -> bool:
         last = self._queue.last()

@@ -29,7 +29,7 @@ from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend, Context
 from pgdeadline.session.dispatcher import Dispatcher
 from pgdeadline.session.ending import Client, End, Ending
-from pgdeadline.session.execution import Failure, Queue
+from pgdeadline.session.execution import Failure, Queue, has_work
 from pgdeadline.session.finisher import Finisher
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
@@ -377,7 +377,7 @@ class Session:
         if ending.takes_requests() and ending.client() is Client.LEAVING and admission.is_queued():
             ending.abandon(now)
         if ending.end() is None:
-            admission.review(not self._queue.is_empty(), now)
+            admission.review(has_work(self._queue), now)
         else:
             admission.release(now)
 
