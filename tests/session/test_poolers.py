@@ -79,3 +79,14 @@ def test_no_backend_is_kept_during_the_wait_for_a_slot():
     assert rig.wait(2) == []
     assert not rig.pooler.has_backend()
     assert rig.wait(5).kinds == "CZ"
+
+
+def test_a_wait_that_outlasts_its_statement_is_not_activity():
+    """The relay reads on from a slow client of an active session, so refusals would pile up."""
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 10
+    rig.query(TIMED + WRITE)
+    assert rig.query("/*deadline='1000000000000'*/ " + WRITE).sqlstates == ["57014"]
+    assert rig.now < 1
+    assert not rig.session.is_active()

@@ -63,7 +63,7 @@ class Status:
 def _state(session: Session) -> str:
     if session.hold_reason() is Reason.SLOT:
         return "queued"
-    if session.is_active():
+    if session.is_active() or session.hold_reason() is Reason.POOLER:
         return "active"
     return "idle_in_transaction" if session.is_in_transaction() else "idle"
 

@@ -323,8 +323,8 @@ class Session:
         return self._waiting.reason()
 
     def is_active(self) -> bool:
-        """Whether the server has something to answer."""
-        return not self._queue.is_empty()
+        """Whether the client's next replies depend on the server."""
+        return has_work(self._queue)
 
     def is_in_transaction(self) -> bool:
         return self._state.status() != IDLE
