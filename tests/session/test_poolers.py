@@ -1,5 +1,7 @@
 """Behind a transaction pooler, on a fake clock."""
 
+import pytest
+
 from pgdeadline.policy.rule import Mode
 from pgdeadline.policy.tenant import TenantLimits
 from tests.session.rig import Rig
@@ -8,6 +10,7 @@ from tests.support.wire import FLUSH, SYNC, extended, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
+UNLOCK = "SELECT pg_advisory_unlock(work(3, 0))"
 SOLITARY = TIMED + "ALTER EXTENSION solitary(2, 0)"
 
 
@@ -90,3 +93,31 @@ def test_a_wait_that_outlasts_its_statement_is_not_activity():
     assert rig.query("/*deadline='1000000000000'*/ " + WRITE).sqlstates == ["57014"]
     assert rig.now < 1
     assert not rig.session.is_active()
+
+
+def rolled_back_in_a_busy_pooler(**pooler):
+    rig = Rig({"max": 0.2}, pooled=True, **pooler)
+    rig.query(WRITE)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    rig.queue_delay = 5
+    return rig
+
+
+@pytest.mark.parametrize("flight", [query(UNLOCK), extended(UNLOCK) + SYNC], ids=["Q", "E"])
+def test_an_unlock_after_an_idle_rollback_may_wait_for_its_backend(flight):
+    rig = rolled_back_in_a_busy_pooler()
+    replies = rig.ask(flight)
+    assert (replies.sqlstates, len(replies.commands), replies.status) == ([], 1, "T")
+    assert not rig.pooler.has_backend()
+
+
+def test_such_an_unlock_can_be_cancelled_and_leaves_no_backend_taken():
+    rig = rolled_back_in_a_busy_pooler()
+    rig.send(query(UNLOCK))
+    rig.wait(0.1)
+    rig.report(rig.session.client_cancelled)
+    replies = rig.wait(0.1)
+    assert (replies.sqlstates, replies.status) == (["57014"], "E")
+    assert rig.query("ROLLBACK").status == "I"
+    assert not rig.pooler.has_backend()

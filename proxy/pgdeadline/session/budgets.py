@@ -126,13 +126,15 @@ class Budgets:
                 self._bound_cleanup(job, job.transaction, now)
         return job
 
-    def plan_in_aborted(self, request: Request, transaction: Transaction, now: float) -> Job:
-        """For a transaction that the proxy has rolled back. Only a release can run in it."""
+    def plan_in_aborted(
+        self, request: Request, transaction: Transaction, is_block: bool, now: float
+    ) -> Job:
+        """For a transaction that the proxy has rolled back. Only a release can run, in a block."""
         job = self._bare_job(request, now)
         if job.statement is not NO_STATEMENT:
             job.route, job.series = self.route_of(transaction), self.series_of(transaction)
             job.transaction = transaction
-            if job.statement.only_releases:
+            if is_block and job.statement.only_releases:
                 self._bound_cleanup(job, transaction, now)
         return job
 

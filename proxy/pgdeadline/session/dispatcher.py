@@ -154,13 +154,12 @@ class Dispatcher:
             if self._aborted.is_open():
                 return self._hold(Hold(Reason.OWN_REQUEST), None, now)
         if self._aborted.is_open():
-            if not (self._queue.is_empty() or self._rollback.continues_release(request)):
+            if has_work(self._queue) and not self._rollback.continues_release(request):
                 return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
             if self._watchdog.is_cancel_in_flight():
                 return self._hold(Hold(Reason.CANCEL), None, now)
             if self._rollback.answers(request):
-                self._rollback.answer(request, data, now)
-                return True
+                return self._answer_in_aborted(request, data, now)
 
         job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_tickets(), now)
         decision = overdue or self._scheduler.decide(job, now)
@@ -175,6 +174,18 @@ class Dispatcher:
             self._sender.refuse(job, decision, waiting.retry(), now)
         else:
             self._send(job, data, decision, now)
+        return True
+
+    def _answer_in_aborted(self, request: Request, data: bytes, now: float) -> bool:
+        job, refusal = self._rollback.plan(request, now), self._waiting.refusal()
+        if refusal is not None and job.budget is not None:
+            self._aborted.set_status(FAILED)
+            self._sender.refuse(job, refusal, None, now)
+            return True
+        while (hold := self._scheduler.hold_for_backend(job, now)) is not None:
+            if not self._sender.reserve_backend(job, now):
+                return self._hold(hold, job, now)
+        self._rollback.answer(job, data, now)
         return True
 
     def _send(self, job: Job, data: bytes, injection: Injection, now: float) -> None:

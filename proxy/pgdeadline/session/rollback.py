@@ -111,10 +111,16 @@ class IdleRollback:
             earlier.prepared is not None and earlier.prepared is self._names.find(request)
         )
 
-    def answer(self, request: Request, data: bytes, now: float) -> None:
+    def plan(self, request: Request, now: float) -> Job:
+        """Only a release that is going to run has a budget."""
+        aborted = self._aborted
+        return self._budgets.plan_in_aborted(
+            request, aborted.transaction(), aborted.is_block(), now
+        )
+
+    def answer(self, job: Job, data: bytes, now: float) -> None:
         """Takes one message of the client's, with no other statement in flight."""
-        job = self._budgets.plan_in_aborted(request, self._aborted.transaction(), now)
-        statement = job.statement
+        request, statement = job.request, job.statement
         if not self._aborted.is_block():
             self._refuse(job, IDLE, now)  # even a Sync, which would seem to commit the batch
         elif request.type is RequestType.SYNC:

@@ -108,6 +108,15 @@ class Scheduler:
             return Failure(wording.NO_ANSWER_TO_FLUSH, ERROR)  # it would run under those limits
         return NO_INJECTION if injection.goes_alone else injection
 
+    def hold_for_backend(self, job: Job, now: float) -> Hold | None:
+        """For a transaction that we have rolled back, whose backend a pooler has taken away."""
+        if is_in_pooler(self._queue):
+            # A backend is kept only for Reason.POOLER, and we may answer an untimed one ourselves.
+            reason = Reason.ANSWER_IN_ORDER if job.budget is None else Reason.POOLER
+            return Hold(reason, self._reservation.sync_at())
+        needs_one = self._queue.is_empty() and self._reservation.is_needed_by(job, now)
+        return Hold(Reason.POOLER) if needs_one else None
+
     def _may_refuse_now(self) -> bool:
         """An earlier batch may yet end the transaction, and a COPY takes no failing statement."""
         last = self._queue.last()
