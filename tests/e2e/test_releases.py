@@ -126,3 +126,10 @@ def test_deallocate_and_a_pools_reset_act_as_in_any_undone_transaction(rolled_ba
     assert_timed_out(send(client, "COMMIT"))
     assert client.query("EXECUTE p").sqlstates == ["26000"]
     assert client.value("SHOW work_mem") == "9MB"
+
+
+def test_an_unlock_that_fails_there_before_its_execute_draws_no_warning(rolled_back):
+    client = rolled_back()
+    replies = client.ask(extended("SELECT pg_advisory_unlock($1::int8)", "x") + SYNC)
+    assert (replies.kinds, replies.sqlstates, replies.status) == ("1EZ", ["22P02"], "E")
+    assert client.query("ROLLBACK").kinds == "CZ"

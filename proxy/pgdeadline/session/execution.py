@@ -85,7 +85,7 @@ class Execution:
     outcome: int = OK
     withheld_error: bytes = b""  # of our own SQL, to be shown in place of the client's replies
     withheld_success: bytes = b""  # a CommandComplete that may yet prove untrue
-    wrapper_failed: bool = False  # our BEGIN did not run, so the Query ran in plain autocommit
+    wrapper_failed: bool = False  # our BEGIN did not run, so there is no block of ours
     status: int = 0  # of its last ReadyForQuery
     readies: int = 0  # how many the client is owed
     replies: int = 0  # to the client's messages, rows aside

@@ -268,6 +268,8 @@ class Responder:
             self._injector.note_revoked()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
+        for skipped in others:
+            skipped.wrapper_failed = True  # a ROLLBACK of ours may follow, and find no block
         if self._is_news(execution, purpose) and not self._came_after_commit(execution, failure):
             if not others:
                 execution.retry = self._retry_for(execution, purpose, failure, fields, now)
