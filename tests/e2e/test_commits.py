@@ -90,11 +90,11 @@ def test_a_commit_that_ignores_cancels_outlasts_give_up_after(proxied, shop, com
 def own_server(start_postgres, start_proxy, servers, tmp_path):
     """A server with these settings, and a client whose COMMIT has only cancel_grace."""
 
-    def start(**settings):
+    def start(grace="20ms", **settings):
         postgres = start_postgres(settings)
         postgres.sql("CREATE TABLE t (n int)")
         (tmp_path / "default.toml").write_text('[routes.short]\nmax = "1ms"')
-        proxy = start_proxy(postgres, "--policies", tmp_path, "--cancel-grace", "20ms")
+        proxy = start_proxy(postgres, "--policies", tmp_path, "--cancel-grace", grace)
         client = connect(proxy.host, proxy.port, "postgres", postgres.password)
         return postgres, servers.enter_context(client)
 
@@ -112,6 +112,36 @@ def test_a_cancel_that_comes_too_late_changes_nothing(own_server, send):
         assert send(client, "SELECT pg_sleep(0.03)").errors == []
     assert postgres.value("SELECT count(*) FROM t") == 3
     assert "canceling statement due to user request" in postgres.log()
+
+
+@pytest.mark.parametrize(
+    "sql",
+    ["DO 'BEGIN INSERT INTO t VALUES (1); END'", "BEGIN; INSERT INTO t VALUES (1); COMMIT"],
+    ids=["autocommit", "own-block"],
+)
+def test_nor_does_one_for_a_query_that_commits_by_itself(own_server, sql):
+    postgres, client = own_server(fsync="on", synchronous_commit="on", commit_siblings="0")
+    client.run("SET commit_delay = 100000; SET log_min_duration_statement = 0")
+    assert_truthful(client.query(timeout("50ms") + sql), postgres)
+
+
+def test_nor_does_one_for_the_commit_that_the_proxy_adds(own_server):
+    """The trigger outlasts the server's own alarm, which would cut commit_delay short."""
+    postgres, client = own_server("100ms", fsync="on", synchronous_commit="on", commit_siblings="0")
+    client.run(
+        "CREATE FUNCTION nap() RETURNS trigger LANGUAGE plpgsql"
+        " AS 'BEGIN PERFORM pg_sleep(0.1); RETURN NULL; END';"
+        "CREATE CONSTRAINT TRIGGER nap AFTER INSERT ON t INITIALLY DEFERRED"
+        " FOR EACH ROW EXECUTE FUNCTION nap();"
+        "SET commit_delay = 100000; SET log_min_duration_statement = 0"
+    )
+    assert_truthful(client.query(timeout("50ms") + "INSERT INTO t VALUES (1)"), postgres)
+
+
+def assert_truthful(replies, postgres):
+    """On a busy machine the cancel may come in time after all."""
+    stored = postgres.value("SELECT count(*) FROM t")
+    assert (replies.sqlstates, stored) in [([], 1), (["57014"], 0)]
 
 
 @pytest.mark.parametrize("encode", [query, lambda sql: extended(sql) + SYNC])

@@ -86,6 +86,7 @@ class Execution:
     withheld_error: bytes = b""  # of our own SQL, to be shown in place of the client's replies
     withheld_success: bytes = b""  # a CommandComplete that may yet prove untrue
     wrapper_failed: bool = False  # our BEGIN did not run, so there is no block of ours
+    wrapper_ended: bool = False  # the server has confirmed our COMMIT or ROLLBACK
     status: int = 0  # of its last ReadyForQuery
     readies: int = 0  # how many the client is owed
     replies: int = 0  # to the client's messages, rows aside

@@ -190,6 +190,7 @@ class Responder:
             elif len(execution.own_rows) < _MAX_OWN_ROWS:
                 execution.own_rows += (stream.message(),)
         elif kind == COMMAND_COMPLETE and purpose is Purpose.END_WRAPPER:
+            execution.wrapper_ended = True
             self._release_success(execution)
         elif kind == CLOSE_COMPLETE and purpose is Purpose.RECOUNT_SYNCS:
             execution.readies -= 2  # those of our own two Syncs
@@ -286,18 +287,17 @@ class Responder:
         if execution.outcome != OK:
             return False
         if purpose is Purpose.END_WRAPPER:
-            return execution.is_wrapped()
+            return execution.is_wrapped() and not execution.wrapper_ended
         return purpose is not Purpose.CATCH_LATE_TIMER or execution.status != IDLE
 
     def _came_after_commit(self, execution: Execution, failure: Failure) -> bool:
-        """A cancel that a COMMIT put off is raised by the next thing to check, such as logging."""
+        """A cancel that a commit put off is raised by the next thing to check, such as logging."""
         job = execution.job
         return (
             failure.outcome == TIMEOUT
             and self._watchdog.cancelled_job() is job
-            and job.is_commit()
-            and execution.commands_done == len(job.statement.commands) < MAX_COMMANDS
-            and not job.statement.in_block_after
+            and 0 < execution.commands_done == len(job.statement.commands) < MAX_COMMANDS
+            and _commits_before_last_tag(execution)
         )
 
     def _record(self, execution: Execution, purpose: Purpose | None, failure: Failure) -> None:
@@ -377,6 +377,15 @@ def _went_ahead_of_query(execution: Execution, purpose: Purpose | None) -> bool:
     """Whether it is SQL of ours that the client's Query or FunctionCall follows, come what may."""
     ahead = purpose is Purpose.SET_LIMITS or purpose is Purpose.BEGIN_AGAIN
     return ahead and execution.own_purpose is None and execution.job.request.simple
+
+
+def _commits_before_last_tag(execution: Execution) -> bool:
+    job, in_block_after = execution.job, execution.job.statement.in_block_after
+    if in_block_after or execution.is_wrapped():
+        return False
+    # Behind an unsynced Execute, Postgres 18 does not commit a Query.
+    autocommit = not (execution.was_in_block or execution.was_in_batch)
+    return job.is_commit() or (job.request.simple and (autocommit or in_block_after is False))
 
 
 def _is_denial(fields: Fields) -> bool:
