@@ -1,12 +1,16 @@
 """Behind a transaction pooler, on a fake clock."""
 
+import pytest
+
 from pgdeadline.policy.rule import Mode
+from pgdeadline.policy.tenant import TenantLimits
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
 
 TIMED = "/*timeout='50ms'*/ "
 WRITE = "INSERT INTO t SELECT work(1, 0)"
+UNLOCK = "SELECT pg_advisory_unlock(work(3, 0))"
 SOLITARY = TIMED + "ALTER EXTENSION solitary(2, 0)"
 
 
@@ -57,3 +61,63 @@ def test_an_observe_only_session_ends_at_terminate_without_flush():
     rig.send(extended(WRITE) + wire.TERMINATE)
     rig.wait(1)
     assert rig.server.exited
+
+
+def test_what_expires_in_the_queue_gives_its_slot_back_at_once():
+    rig = Rig(pooled=True, limits=TenantLimits(concurrency=1))
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 1
+    assert rig.query(TIMED + WRITE).sqlstates == ["57014"]
+    assert rig.slots_held() == 0
+
+
+def test_no_backend_is_kept_during_the_wait_for_a_slot():
+    """Whoever has the slot may be waiting for that backend."""
+    rig = Rig(pooled=True, limits=TenantLimits(concurrency=1))
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 1
+    rig.query(TIMED + WRITE)
+    rig.rival(holds=3)
+    rig.send(query(WRITE))
+    assert rig.wait(2) == []
+    assert not rig.pooler.has_backend()
+    assert rig.wait(5).kinds == "CZ"
+
+
+def test_a_wait_that_outlasts_its_statement_is_not_activity():
+    """The relay reads on from a slow client of an active session, so refusals would pile up."""
+    rig = Rig(pooled=True)
+    rig.query(TIMED + WRITE)
+    rig.queue_delay = 10
+    rig.query(TIMED + WRITE)
+    assert rig.query("/*deadline='1000000000000'*/ " + WRITE).sqlstates == ["57014"]
+    assert rig.now < 1
+    assert not rig.session.is_active()
+
+
+def rolled_back_in_a_busy_pooler(**pooler):
+    rig = Rig({"max": 0.2}, pooled=True, **pooler)
+    rig.query(WRITE)
+    rig.query(TIMED + "BEGIN")
+    rig.wait(1)
+    rig.queue_delay = 5
+    return rig
+
+
+@pytest.mark.parametrize("flight", [query(UNLOCK), extended(UNLOCK) + SYNC], ids=["Q", "E"])
+def test_an_unlock_after_an_idle_rollback_may_wait_for_its_backend(flight):
+    rig = rolled_back_in_a_busy_pooler()
+    replies = rig.ask(flight)
+    assert (replies.sqlstates, len(replies.commands), replies.status) == ([], 1, "T")
+    assert not rig.pooler.has_backend()
+
+
+def test_such_an_unlock_can_be_cancelled_and_leaves_no_backend_taken():
+    rig = rolled_back_in_a_busy_pooler()
+    rig.send(query(UNLOCK))
+    rig.wait(0.1)
+    rig.report(rig.session.client_cancelled)
+    replies = rig.wait(0.1)
+    assert (replies.sqlstates, replies.status) == (["57014"], "E")
+    assert rig.query("ROLLBACK").status == "I"
+    assert not rig.pooler.has_backend()

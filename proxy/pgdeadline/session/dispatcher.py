@@ -14,7 +14,7 @@ from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend
 from pgdeadline.session.ending import Ending
-from pgdeadline.session.execution import Failure, Injection, Purpose, Queue
+from pgdeadline.session.execution import Failure, Injection, Purpose, Queue, has_work
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
 from pgdeadline.session.rollback import IdleRollback
@@ -100,7 +100,7 @@ class Dispatcher:
                 reader.take()
             work += _REQUEST_COST + reader.take_work()
             waiting.clear()
-            self._admission.note_dispatched(not self._queue.is_empty(), now)
+            self._admission.note_dispatched(has_work(self._queue), now)
         # A timer can be trusted only if the end of its statement will show.
         last = self._queue.last()
         if last is not None and self._queue.is_unflushed():
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _schedule(self, request: Request, data: bytes, now: float) -> bool:
         waiting, admission = self._waiting, self._admission
-        admission.review(not self._queue.is_empty(), now)
+        admission.review(has_work(self._queue), now)
         self.adopt_reload()
         if self._idle.session_due(has_input=True) <= now:
             self._ending.terminate(self._idle.farewell(now))
@@ -154,13 +154,12 @@ class Dispatcher:
             if self._aborted.is_open():
                 return self._hold(Hold(Reason.OWN_REQUEST), None, now)
         if self._aborted.is_open():
-            if not (self._queue.is_empty() or self._rollback.continues_release(request)):
+            if has_work(self._queue) and not self._rollback.continues_release(request):
                 return self._hold(Hold(Reason.ANSWER_IN_ORDER), None, now)
             if self._watchdog.is_cancel_in_flight():
                 return self._hold(Hold(Reason.CANCEL), None, now)
             if self._rollback.answers(request):
-                self._rollback.answer(request, data, now)
-                return True
+                return self._answer_in_aborted(request, data, now)
 
         job = self._budgets.plan(request, waiting.on_proxy_since(now), admission.has_tickets(), now)
         decision = overdue or self._scheduler.decide(job, now)
@@ -175,6 +174,18 @@ class Dispatcher:
             self._sender.refuse(job, decision, waiting.retry(), now)
         else:
             self._send(job, data, decision, now)
+        return True
+
+    def _answer_in_aborted(self, request: Request, data: bytes, now: float) -> bool:
+        job, refusal = self._rollback.plan(request, now), self._waiting.refusal()
+        if refusal is not None and job.budget is not None:
+            self._aborted.set_status(FAILED)
+            self._sender.refuse(job, refusal, None, now)
+            return True
+        while (hold := self._scheduler.hold_for_backend(job, now)) is not None:
+            if not self._sender.reserve_backend(job, now):
+                return self._hold(hold, job, now)
+        self._rollback.answer(job, data, now)
         return True
 
     def _send(self, job: Job, data: bytes, injection: Injection, now: float) -> None:

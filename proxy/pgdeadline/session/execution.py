@@ -85,7 +85,8 @@ class Execution:
     outcome: int = OK
     withheld_error: bytes = b""  # of our own SQL, to be shown in place of the client's replies
     withheld_success: bytes = b""  # a CommandComplete that may yet prove untrue
-    wrapper_failed: bool = False  # our BEGIN did not run, so the Query ran in plain autocommit
+    wrapper_failed: bool = False  # our BEGIN did not run, so there is no block of ours
+    wrapper_ended: bool = False  # the server has confirmed our COMMIT or ROLLBACK
     status: int = 0  # of its last ReadyForQuery
     readies: int = 0  # how many the client is owed
     replies: int = 0  # to the client's messages, rows aside
@@ -121,3 +122,15 @@ class Failure:
 
 
 Queue = ReplyQueue[Execution, Purpose]
+
+
+def is_in_pooler(queue: Queue) -> bool:
+    """Whether all that is unanswered is a wait of ours for a backend."""
+    last = queue.last()
+    return last is not None and last.subject.waits_for_pooler
+
+
+def has_work(queue: Queue) -> bool:
+    """Such a wait is none, as it can outlast the request that it was for."""
+    last = queue.last()
+    return last is not None and not last.subject.waits_for_pooler
