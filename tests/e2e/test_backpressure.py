@@ -63,3 +63,12 @@ def test_a_budget_frees_a_backend_that_is_blocked_writing(client, shop):
     shop.wait_for(client.pid, "state = 'active'")
     active = f"SELECT FROM pg_stat_activity WHERE pid = {client.pid} AND state = 'active'"
     wait_until(lambda: not shop.observer.run(active), 5)
+
+
+def test_so_it_does_when_large_notices_wait_for_the_client(client, shop):
+    sql = "DO 'BEGIN LOOP RAISE NOTICE ''%'', repeat(''x'', 12000000); END LOOP; END'"
+    client.send(query(timeout("1500ms") + sql))
+    shop.wait_for(client.pid, "state = 'active'")
+    active = f"SELECT FROM pg_stat_activity WHERE pid = {client.pid} AND state = 'active'"
+    wait_until(lambda: not shop.observer.run(active), 10)
+    assert client.until().sqlstates == ["57014"]

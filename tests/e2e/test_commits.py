@@ -114,6 +114,15 @@ def test_a_cancel_that_comes_too_late_changes_nothing(own_server, send):
     assert "canceling statement due to user request" in postgres.log()
 
 
+def test_a_commit_and_chain_is_never_called_undone_by_such_a_cancel(own_server):
+    postgres, client = own_server(fsync="on", synchronous_commit="on", commit_siblings="0")
+    client.run("SET commit_delay = 100000; SET log_min_duration_statement = 0")
+    client.run("BEGIN; INSERT INTO t VALUES (1)")
+    client.send(query("/*route='short'*/ COMMIT AND CHAIN"))
+    assert client.until_closed().sqlstates == ["08007"]
+    assert postgres.value("SELECT count(*) FROM t") == 1
+
+
 @pytest.mark.parametrize(
     "sql",
     ["DO 'BEGIN INSERT INTO t VALUES (1); END'", "BEGIN; INSERT INTO t VALUES (1); COMMIT"],

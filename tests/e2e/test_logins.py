@@ -9,6 +9,7 @@ import sys
 import psycopg
 import pytest
 
+from pgdeadline.net import passwordless
 from pgdeadline.net.config import Address, Config, Upstream
 from pgdeadline.net.server import Proxy
 from pgdeadline.net.upstream import Connector
@@ -188,6 +189,26 @@ def test_a_loopback_client_is_judged_by_its_own_address(start_postgres, start_pr
         assert seen_as(proxy, "127.0.0.8", password=cluster.password) == "127.0.0.8"
         # A login with a password still comes from the proxy's address.
         assert seen_as(proxy, "127.0.0.6", "scram_user", cluster.password) == "127.0.0.1"
+
+
+def test_an_ident_rule_does_not_take_a_client_for_the_proxy(start_postgres, monkeypatch):
+    cluster = start_postgres(hba="host all trust_user 127.0.0.7/32 trust")
+    ident = socket.create_server(("127.0.0.7", 0))
+    monkeypatch.setattr(passwordless, "_IDENT_PORT", ident.getsockname()[1])
+
+    async def attempt(*login):
+        proxy = Proxy(Config(Upstream(Address("127.0.0.1", cluster.port)), Address("127.0.0.1", 0)))
+        try:
+            return await asyncio.to_thread(seen_as, await proxy.start(), "127.0.0.7", *login)
+        except Refused as refused:
+            return refused.fields["C"], "ident server" in refused.fields["M"]
+        finally:
+            await proxy.stop()
+
+    with ident:
+        assert asyncio.run(attempt()) == ("28000", True)
+        assert asyncio.run(attempt("scram_user", cluster.password)) == "127.0.0.1"
+    assert asyncio.run(attempt()) == "127.0.0.7"
 
 
 @pytest.mark.parametrize("trusted", [True, False])

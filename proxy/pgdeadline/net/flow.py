@@ -112,6 +112,12 @@ class Flow:
             if self._text_room.is_unused():
                 self._text_room = None
         if self._reply_room is not None:
+            if (
+                reply is not None
+                and not self._reply_room.may_read()
+                and self._session.must_read_server()
+            ):
+                reply.drop()  # it would wait for the client to take the last one
             self._reply_room.follow(reply, self._to_client is not None)
             if self._reply_room.is_stalled():
                 self._client.abort()

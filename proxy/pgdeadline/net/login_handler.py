@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from pgdeadline.net.config import Config
-from pgdeadline.net.passwordless import is_like_proxy, loopback_source
+from pgdeadline.net.passwordless import is_like_proxy, loopback_source, may_be_ident
 from pgdeadline.net.tls import ALPN, Certificate
 from pgdeadline.net.upstream import Connector, Destination, UpstreamError
 from pgdeadline.observe.incidents import warn
@@ -183,6 +183,8 @@ class LoginHandler:
             login = self._new_login(startup, may_skip, server)
             await self._exchange_messages(login, server)
             if login.ready:
+                if not (login.asked or self._config.allow_passwordless):
+                    await self._rule_out_ident()
                 await self.admit(login, server)
             rejected = login.refused == errors.INVALID_AUTHORIZATION and login.untouched
             if rejected and self._connector.can_fall_back(destination):
@@ -199,6 +201,15 @@ class LoginHandler:
                 self.client.write(login.to_client)
                 return login, destination, server
             server.transport.abort()
+
+    async def _rule_out_ident(self) -> None:
+        if await may_be_ident(self.client.transport):
+            raise Refused(
+                errors.INVALID_AUTHORIZATION,
+                "pgdeadline refuses a login that Postgres asked no password for: an ident server "
+                "runs here, and an ident rule would take every client for the proxy's OS user",
+                "Require a password in pg_hba.conf, or set allow_passwordless.",
+            )
 
     def _source(self, destination: Destination) -> str | None:
         """The client's address, if the login can start again from there."""

@@ -16,6 +16,7 @@ from pgdeadline.net.upstream import Destination, is_loopback, unmapped
 
 _PEER_CREDENTIALS: Final = struct.Struct("3i")
 _SO_NETNS_COOKIE: Final = 71  # Linux 5.14; the socket module has no name for it
+_IDENT_PORT: Final = 113
 
 
 def is_like_proxy(
@@ -38,6 +39,22 @@ def loopback_source(client: asyncio.Transport, to: Destination, upstream: Upstre
     if not isinstance(peer, tuple) or not to.loopback or upstream.sslcert:
         return None
     return unmapped(peer[0]) if is_loopback(peer[0]) else None
+
+
+async def may_be_ident(client: asyncio.Transport) -> bool:
+    """An ident rule looks like trust on the wire, but names the OS user of the proxy's socket.
+
+    Such a rule needs an ident server at the address that Postgres sees, which is the client's.
+    """
+    peer = client.get_extra_info("peername")
+    if not isinstance(peer, tuple):
+        return False  # on a Unix socket it is the proxy's own user
+    try:
+        _, writer = await asyncio.open_connection(unmapped(peer[0]), _IDENT_PORT)
+    except ConnectionRefusedError:
+        return False
+    writer.transport.abort()
+    return True
 
 
 def _peer_uid(sock: socket.socket) -> int | None:

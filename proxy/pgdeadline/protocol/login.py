@@ -61,6 +61,7 @@ class Login:
         self.ready = False
         self.refused: bytes | None = None  # the SQLSTATE
         self.untouched = True  # the client has been sent nothing but a refusal
+        self.asked = False  # for a credential
         self.problem = ""  # why the proxy itself refused
         self.deriving = False  # the caller must run `derive` before the next step
         self._client_tls = client_tls
@@ -68,7 +69,6 @@ class Login:
         self._binding_would_fail = False
         self._authenticated = False
         self._may_skip_password = may_skip_password
-        self._asked = False
         self._answer_due = False
 
     def step(self, client: Inbox, server: Inbox) -> None:
@@ -131,7 +131,7 @@ class Login:
         code = messages.Authentication.parse(message).code
         if code == messages.AUTHENTICATION_OK:
             self._answer_due = False
-            if self._asked or self._may_skip_password:
+            if self.asked or self._may_skip_password:
                 self._authenticated = True
                 return message
             return self._refuse(
@@ -140,7 +140,7 @@ class Login:
                 "so a trust, peer or cert rule would admit everyone.",
                 "Require a password in pg_hba.conf, or set allow_passwordless.",
             )
-        self._asked = True
+        self.asked = True
         self._answer_due = code != messages.AUTHENTICATION_SASL_FINAL
         if code == messages.AUTHENTICATION_SASL and not self._client_tls:
             # libpq takes an offer of channel binding on a plain connection for an attack.

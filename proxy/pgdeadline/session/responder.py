@@ -271,7 +271,13 @@ class Responder:
         self._undo_names(execution, others)
         for skipped in others:
             skipped.wrapper_failed = True  # a ROLLBACK of ours may follow, and find no block
-        if self._is_news(execution, purpose) and not self._came_after_commit(execution, failure):
+        late = self._came_after_last_command(execution, failure)
+        if late and execution.job.is_commit() and execution.job.statement.in_block_after:
+            # It has committed, and yet the chained block has failed. No reply can say both.
+            self._release_success(execution)
+            self._ending.lose_server(wording.unknown_outcome("a cancel came after its commit"), now)
+            return
+        if self._is_news(execution, purpose) and not (late and _commits_before_last_tag(execution)):
             if not others:
                 execution.retry = self._retry_for(execution, purpose, failure, fields, now)
             self._record(execution, purpose, failure)
@@ -290,14 +296,13 @@ class Responder:
             return execution.is_wrapped() and not execution.wrapper_ended
         return purpose is not Purpose.CATCH_LATE_TIMER or execution.status != IDLE
 
-    def _came_after_commit(self, execution: Execution, failure: Failure) -> bool:
+    def _came_after_last_command(self, execution: Execution, failure: Failure) -> bool:
         """A cancel that a commit put off is raised by the next thing to check, such as logging."""
         job = execution.job
         return (
             failure.outcome == TIMEOUT
             and self._watchdog.cancelled_job() is job
             and 0 < execution.commands_done == len(job.statement.commands) < MAX_COMMANDS
-            and _commits_before_last_tag(execution)
         )
 
     def _record(self, execution: Execution, purpose: Purpose | None, failure: Failure) -> None:
