@@ -28,6 +28,7 @@ import os
 from contextlib import ExitStack
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from pgdeadline.cli.scratch.system import clean_env
 from tests.support import wait
@@ -38,6 +39,8 @@ from tests.support.proxy import Proxy
 
 
 def pytest_configure():
+    # Hypothesis also draws literals from the modules loaded so far, which would undo the seeds.
+    providers._get_local_constants = providers.Constants
     # Drivers read PGHOST, PGSSLMODE and the like, which describe the developer's own database.
     for name in os.environ.keys() - clean_env().keys():
         del os.environ[name]

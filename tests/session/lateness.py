@@ -10,6 +10,7 @@ ROUNDING = 0.003  # a limit is in whole milliseconds, and one that is 2 ms too l
 TRIPS = 8  # one way each: two questions, the statement, and a last word of the proxy's own
 REPEATS = (0.02, 0.04, 0.08, 0.16, 0.25)  # between one cancel and the next
 PATIENCE = 4  # times give_up_after, for a cancel that is not answered
+COMMIT_PATIENCE = 10  # the same for a COMMIT that is silent
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Lateness:
     def ignores_flush(self):
         return bool(self.pooler and self.pooler.ignores_flush)
 
-    def cancelling(self, since, start, end, busy_from):
+    def cancelling(self, since, start, end, busy_from, commits=False):
         """When work must be over if cancels begin at `start`. Each that misses costs another.
 
         They count from `since`. One can find the backend idle only before `busy_from`.
@@ -59,7 +60,8 @@ class Lateness:
         stopped = start + trip + len(missed) * (trip + weather.latency) + pauses
         if any(each.answered == inf for each in missed):
             return cancels[0].left + PATIENCE * self.context.give_up_after
-        return min(stopped, self.giving_up(since, start, end) + trip + weather.latency)
+        longer = commits * (COMMIT_PATIENCE - 1) * self.context.give_up_after
+        return min(stopped, self.giving_up(since, start, end) + longer + trip + weather.latency)
 
     def giving_up(self, since, start, end):
         """Neither the dialling of cancels nor the first one's trip is the server's silence."""
@@ -95,11 +97,14 @@ class Lateness:
             return due + slack
         if "rolled back" in request.error.get("D", "") or "not run" in request.error.get("D", ""):
             due += queued  # the refusal has to fail the server's batch
+        elif allowance.is_commit:
+            due += queued  # outside a transaction, and clean-up is never refused
         has_limit = any(rule.set_local for rule in allowance.rules)
         if (escapes or request.kinds == "S" or self.ignores_flush()) and has_limit:
             due += self.context.cancel_grace
         busy_from = inf if self.ignores_flush() or not works else works[-1].started
-        return self.cancelling(min(allowance.earliest, due), due, end, busy_from) + slack
+        since = min(allowance.earliest, due)
+        return self.cancelling(since, due, end, busy_from, allowance.is_commit) + slack
 
     def check_requests(self):
         rig = self.rig

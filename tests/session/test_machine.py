@@ -5,8 +5,8 @@ For a longer search, with fresh seeds: MACHINE_EXAMPLES=5000 pytest tests/sessio
 """
 
 import os
-from itertools import count
-from math import inf
+from itertools import count, dropwhile
+from math import inf, isinf
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -328,8 +328,10 @@ class Conversation(RuleBasedStateMachine):
             return
         held = rig.slots_held()
         assert held in (0, 1)
+        # Lifting a limit lets its queue through, and those keep their slots if it comes back.
+        limits = [rule.slots[0].concurrency if rule.slots else inf for _, rule in rig.rules]
         for gate in rig.gates.tenants.values():
-            assert gate.in_use <= max(r.slots[0].concurrency for _, r in rig.rules if r.slots)
+            assert gate.in_use <= max(dropwhile(isinf, limits))
             assert not gate.waiting() or gate.in_use >= gate.concurrency
         if session.end() is not None:
             assert not held

@@ -121,3 +121,18 @@ def test_such_an_unlock_can_be_cancelled_and_leaves_no_backend_taken():
     assert (replies.sqlstates, replies.status) == (["57014"], "E")
     assert rig.query("ROLLBACK").status == "I"
     assert not rig.pooler.has_backend()
+
+
+def test_bounded_clean_up_gets_through_a_long_queue_that_ignores_flush():
+    rig = Rig({"max": 0.4}, pooled=True, ignores_flush=True)
+    rig.queue_delay = 1.5
+    rig.send(query("COMMIT"))
+    assert rig.wait(4).commands == ["COMMIT"]
+
+
+def test_replies_that_an_error_pushes_out_do_not_show_that_flush_works():
+    rig = Rig(pooled=True, ignores_flush=True)
+    rig.chunk = 1
+    rig.send(extended(WRITE) + extended("SELECT fail(1, 0)") + wire.FLUSH)
+    assert rig.wait(1).kinds.endswith("E")
+    assert not rig.context.upstream.is_known_to_honour_flush()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from random import Random
 from typing import Final
 
@@ -12,6 +13,7 @@ from pgdeadline.wire import quick
 
 MAX_PID: Final = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
 _FLUSH_TRIES: Final = 3
+_SAME_WRITE: Final = 0.02
 
 
 class UpstreamTraits:
@@ -19,14 +21,14 @@ class UpstreamTraits:
 
     def __init__(self) -> None:
         self._makes_up_keys = False
-        self._honours_flush = False
+        self._flush_honoured_at = inf  # for the first time
         self._allows_blocks = True
         self._answers_reservations = False
         self._ignored = 0
         self._reserve_again_at = 0.0
 
     def is_known_to_honour_flush(self) -> bool:
-        return self._honours_flush
+        return self._flush_honoured_at < inf
 
     def allows_blocks(self) -> bool:
         return self._allows_blocks
@@ -48,8 +50,13 @@ class UpstreamTraits:
             pause = 2.0 ** min(self._ignored, 12) if self._ignored >= _FLUSH_TRIES else 0.0
             self._reserve_again_at = now + pause
 
-    def note_flush_honoured(self) -> None:
-        self._honours_flush = True
+    def note_flush_honoured(self, now: float) -> None:
+        self._flush_honoured_at = min(self._flush_honoured_at, now)
+
+    def note_report(self, now: float) -> None:
+        """An error or notice pushes out the replies before it, and those may be read apart."""
+        if now - self._flush_honoured_at < _SAME_WRITE:
+            self._flush_honoured_at = inf
 
     def note_statement_pooling(self) -> None:
         self._allows_blocks = False

@@ -32,6 +32,7 @@ class Reservation:
         self._stage = Stage.NONE
         self._patience = _FLUSH_PATIENCE
         self._queued_at = self._synced_at = 0.0
+        self._expires = True  # clean-up does not, so nothing would end its tries
         self._sync_at = inf
 
     def would_queue(self, now: float) -> bool:
@@ -51,8 +52,9 @@ class Reservation:
         """When to stop waiting for an answer to the Flush."""
         return inf if self._backend.upstream.answers_reservations() else self._sync_at
 
-    def note_queued(self, left: float, now: float) -> None:
+    def note_queued(self, job: Job, left: float, now: float) -> None:
         self._stage, self._queued_at = Stage.QUEUED, now
+        self._expires = not job.statement.always_starts()
         self._sync_at = now + min(self._patience, left / 4)
 
     def note_synced(self, now: float) -> None:
@@ -67,7 +69,8 @@ class Reservation:
             self._stage, self._patience = Stage.READY, _FLUSH_PATIENCE
             upstream.note_flush_ignored(self._queued_at, now)
         else:  # it was the queue that was long, so we join it again and wait longer
-            self._stage, self._patience = Stage.NONE, 2 * (now - self._queued_at)
+            self._stage = Stage.NONE if self._expires else Stage.READY
+            self._patience = 2 * (now - self._queued_at)
 
     def end(self) -> bool:
         """A request has been sent, or none will be. Returns whether we still had the backend."""

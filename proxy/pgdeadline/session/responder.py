@@ -91,8 +91,10 @@ class Responder:
                 if kind == NO_MORE:
                     return
                 if kind == ERROR:
+                    self._backend.upstream.note_report(now)
                     self._on_error(now)
                 elif kind == NOTICE:
+                    self._backend.upstream.note_report(now)
                     self._on_notice(now)
                 elif kind == PARAMETER_STATUS:
                     self._on_parameter()
@@ -113,7 +115,7 @@ class Responder:
         execution, purpose = exchange.subject, exchange.purpose
         # An error, a notice or a full buffer sends replies too, but would not end just here.
         if kind != READY and exchange.is_answered() and stream.is_last() and not queue.owes_ready():
-            self._backend.upstream.note_flush_honoured()
+            self._backend.upstream.note_flush_honoured(now)
         if kind == READY:
             execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
             self._on_ready(execution, purpose)

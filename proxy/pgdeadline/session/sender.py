@@ -220,7 +220,7 @@ class Sender:
         if last is None and job.budget is not None:
             self._send_to_pooler(own_sql.CLOSE_OWN_PORTAL, b"C", Purpose.RESERVE, now)
             self._queue.flush()
-            self._reservation.note_queued(job.budget.left(job.start_time, now), now)
+            self._reservation.note_queued(job, job.budget.left(job.start_time, now), now)
         elif last is not None and self._reservation.sync_at() <= now:
             self._queue.send(messages.SYNC, b"S", last.subject, Purpose.SYNC)
             self._reservation.note_synced(now)

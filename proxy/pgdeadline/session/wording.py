@@ -68,7 +68,7 @@ def expired(job: Job, budget: Budget, left: float, held_for: Reason | None) -> b
     elif left > 0:
         state = f"was {duration(left)}, below the floor of {duration(budget.rule.floor)}"
     else:
-        state = f"was 0ms: it ran out {duration(-left)} before the start"
+        state = f"was 0ms: it ran out {duration(abs(left))} before the start"
     hint = ""
     tags = job.statement.tags
     prepared_earlier = not job.request.simple and job.request.parses is None
