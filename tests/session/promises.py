@@ -137,7 +137,8 @@ def error_was_due(rig, allowance, lateness, client_cancels):
         queued = lateness.queued(since, request.answered)
         assert lateness.ignores_flush() or queued > rig.context.give_up_after - 0.05
     elif code == "42501":
-        assert allowance.in_transaction or request.kinds != "Q", f"needless: {allowance}"
+        can_retry = request.kinds == "Q" and "COPY" not in request.text
+        assert allowance.in_transaction or not can_retry, f"needless: {allowance}"
     elif code in ("57014", "55P03") and not detail:
         causes = rig.server.own_limit_fired + client_cancels
         assert any(since <= at <= request.answered for at in causes), f"no cause: {allowance}"

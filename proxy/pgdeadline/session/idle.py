@@ -8,7 +8,7 @@ from pgdeadline.session import wording
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Context
-from pgdeadline.session.execution import Queue
+from pgdeadline.session.execution import Queue, has_work
 from pgdeadline.session.waiting import Waiting
 
 
@@ -53,7 +53,7 @@ class IdleTimers:
 
     def is_between_transactions(self) -> bool:
         return (
-            self._queue.is_empty()
+            not has_work(self._queue)
             and self._state.batch() is Batch.NONE
             and not (self._state.in_block() or self._aborted.is_open())
             and not self._waiting.is_on_proxy()

@@ -115,7 +115,9 @@ class Responder:
         execution, purpose = exchange.subject, exchange.purpose
         # An error, a notice or a full buffer sends replies too, but would not end just here.
         if kind != READY and exchange.is_answered() and stream.is_last() and not queue.owes_ready():
-            self._backend.upstream.note_flush_honoured(now)
+            by_pooler = purpose is None and (kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE)
+            if not by_pooler:
+                self._backend.upstream.note_flush_honoured(now)
         if kind == READY:
             execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
             self._on_ready(execution, purpose)
