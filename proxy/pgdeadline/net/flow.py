@@ -179,6 +179,7 @@ class Flow:
                     asyncio.get_running_loop().call_later(_LINGER, transport.abort)
                 transport.close()
         self._release_memory()
+        self._report = _ignore  # in a cycle, TLS buffers would wait long for the collector
 
     def _end_rest(self) -> None:
         self._resting = False
@@ -235,6 +236,10 @@ def reset(transport: asyncio.Transport) -> None:
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
     transport.abort()
+
+
+def _ignore(event: Callable[[float], None]) -> None:
+    pass
 
 
 def _is_small(parts: list[bytes]) -> bool:
