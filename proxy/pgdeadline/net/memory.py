@@ -121,3 +121,10 @@ def return_large_blocks() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, 1 << 20)
             mallopt(_M_TRIM_THRESHOLD, 4 << 20)
+
+
+def return_free_pages() -> None:
+    """Each TLS connection has a large buffer, and leaves a hole in the heap that glibc keeps."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -14,7 +14,7 @@ from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyCon
 from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.login_handler import LoginHandler, LoginSocket, Refused, or_none
-from pgdeadline.net.memory import Memory, return_large_blocks
+from pgdeadline.net.memory import Memory, return_free_pages, return_large_blocks
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.tls import Certificate
 from pgdeadline.net.upstream import Connector
@@ -32,6 +32,7 @@ from pgdeadline.wire.framing import ProtocolError
 _PERIODIC_EVERY: Final = 0.25
 _CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
+_TRIM_AFTER: Final = 8  # sessions that have ended
 _NOTIFY_FOR: Final = 0.002  # then other sessions get a turn
 _MAX_GOODBYE_WAIT: Final = 5.0  # caps an exit's wait for work sent before a Terminate
 MAX_STOP_TIME: Final = _MAX_GOODBYE_WAIT + MAX_WAIT_AT_EXIT + 1
@@ -63,6 +64,7 @@ class Proxy:
         )
         self.memory = Memory(config.text_memory)
         return_large_blocks()
+        self._ended_since_trim = 0
         self._relays: set[Relay] = set()
         self._lingering: set[Relay] = set()
         self._unchecked: list[Relay] = []
@@ -193,6 +195,7 @@ class Proxy:
     def ended(self, relay: Relay) -> None:
         """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
+        self._ended_since_trim += 1
         self._connections.release(self._permits.pop(relay, None))
         (self._lingering.add if relay.flow.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key()) is relay:
@@ -207,6 +210,9 @@ class Proxy:
         self._unchecked = self._unchecked or list(self._relays)
         for _ in range(min(len(self._unchecked), _CHECKED_AT_ONCE)):
             self._unchecked.pop().drop_vanished_peers()
+        if self._ended_since_trim >= _TRIM_AFTER:
+            self._ended_since_trim = 0
+            return_free_pages()
 
     async def handle_new_client(self, client: LoginSocket, late: bool) -> None:
         handler = _PermitLoginHandler(
