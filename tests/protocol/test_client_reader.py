@@ -41,7 +41,8 @@ def meaning(requests):
     """A Sync joins its statement, and CopyData its neighbours, only if it is already there."""
     result = []
     for request, data in requests:
-        fields = {name: getattr(request, name) for name in type(request).__annotations__}
+        public = {name: getattr(request, name) for name in dir(request) if name[0] != "_"}
+        fields = {name: value for name, value in public.items() if not callable(value)}
         if request.type is RequestType.COPY_DATA and result and result[-1][0] is request.type:
             data = result.pop()[2] + data
         if request.type is RequestType.SYNC:

@@ -32,7 +32,7 @@ class Cancel:
 class Rig:
     def __init__(
         self, rule=None, pooled=False, routes=None, limits=None, lock_retry=None,
-        ignores_flush=False, **server,
+        ignores_flush=False, gives_key=True, **server,
     ):  # fmt: skip
         self.latency = 0.0002  # each way, between the proxy and the server
         self.chunk = None  # both streams reach the session in pieces of this size
@@ -49,7 +49,8 @@ class Rig:
             self.pooler = Pooler(self.server, lambda: self.queue_delay, ignores_flush)
         self.upstream = self.pooler or self.server
         login = Login(Startup.read(wire.startup(user="app")), False, True)
-        login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
+        if gives_key:
+            login.key = (2**30 if pooled else 4242).to_bytes(4) + b"1234"
         self.context = Context(epoch=EPOCH, random=Random(0).random)
         self.rules = []  # each with when it was loaded
         self._load(rule, routes, limits, lock_retry)

@@ -61,8 +61,8 @@ def test_a_dial_that_fails_starts_the_clock(rig):
     assert rig.ended_at == about(6)
 
 
-def test_with_no_cancel_key_it_runs_from_the_stop(rig):
-    rig.session._backend.key = b""
+def test_with_no_cancel_key_it_runs_from_the_stop():
+    rig = Rig(gives_key=False)
     assert rig.query(SLOW).sqlstates == ["08007"]
     assert (rig.ended_at, rig.cancels) == (about(1.05), [])
 

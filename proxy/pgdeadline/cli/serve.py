@@ -138,7 +138,7 @@ async def _open(name: str, address: Address, purpose: str, fix: str) -> Port:
         return await Port.open(address, purpose)
     except OSError as error:
         if isinstance(error, OtherProxy):
-            fix = f"a pgdeadline with another upstream or listen has it; stop that one, or {fix}"
+            fix = f"a pgdeadline with another upstream or listen has it; send it SIGTERM, or {fix}"
         # Python wraps the system's message in a longer one. Resolver codes are negative.
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         problem = f"{name}: cannot listen on {address} ({cause or error}): {fix}"
