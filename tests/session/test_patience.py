@@ -62,7 +62,7 @@ def test_a_dial_that_fails_starts_the_clock(rig):
 
 
 def test_with_no_cancel_key_it_runs_from_the_stop():
-    rig = Rig(gives_key=False)
+    rig = Rig({"set_local": False}, gives_key=False)
     assert rig.query(SLOW).sqlstates == ["08007"]
     assert (rig.ended_at, rig.cancels) == (about(1.05), [])
 
