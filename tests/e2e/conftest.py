@@ -13,7 +13,8 @@ import pytest
 from tests.e2e import helpers
 from tests.e2e.differential import assert_same
 from tests.e2e.shop import Shop
-from tests.support.wire import FakeServer, connect
+from tests.support.fake_server import FakeServer
+from tests.support.wire import connect
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import pytest
 from tests.e2e.helpers import SLEEP
 from tests.faults.helpers import frozen, refusal, wait_gone, wait_running
 from tests.support import wire
+from tests.support.fake_server import FakeServer
 from tests.support.postgres import VERSIONS
 from tests.support.tls import Pair, TlsClient
 from tests.support.wait import wait_until
@@ -175,7 +176,7 @@ def test_a_killed_workers_slots_and_connection_permits_are_freed(
 
 @pytest.mark.parametrize("commit", [query("COMMIT"), wire.extended("COMMIT") + wire.SYNC])
 def test_a_killed_workers_commit_is_never_cancelled(start_proxy, servers, commit):
-    upstream = servers.enter_context(wire.FakeServer())
+    upstream = servers.enter_context(FakeServer())
     proxy = start_proxy(f"postgresql://127.0.0.1:{upstream.port}", "--workers", 2)
     for pid, request in ((1, commit), (2, query(SLEEP))):
         client = servers.enter_context(wire.Client(proxy.host, proxy.port))

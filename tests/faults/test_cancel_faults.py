@@ -17,12 +17,13 @@ from tests.e2e.helpers import (
 )
 from tests.faults.helpers import assert_unknown, wait_gone, wait_running
 from tests.support import wire
+from tests.support.fake_server import FakeServer
 from tests.support.link import Link
 from tests.support.wait import wait_until
 from tests.support.wire import query
 
 
-class HoldingServer(wire.FakeServer):
+class HoldingServer(FakeServer):
     def release_cancels(self):
         self.hold_cancels = False
         for peer in list(self._peers):
