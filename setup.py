@@ -16,6 +16,7 @@ DATA_PATH = [
     ),
     *(SOURCE / f"policy/{name}.py" for name in ("budget", "gate", "policies", "rule", "tenant")),
     SOURCE / "wire/framing.py",
+    SOURCE / "wire/large.py",
     SOURCE / "wire/quick.py",
     SOURCE / "net/flow.py",
     SOURCE / "net/relay.py",

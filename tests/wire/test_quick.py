@@ -58,7 +58,6 @@ def test_names_are_read_from_the_start_of_a_message(bind, parse, extra):
 @given(bodies)
 def test_a_malformed_body_raises_nothing_and_the_next_message_is_not_read(body):
     message = wire.message("?", body)
-    quick.parameter_status(message)
     for decode in LENIENT:
         assert amid(decode, message) == decode(message, 0, len(message))
         for arrived in range(HEADER, len(message)):
@@ -93,13 +92,6 @@ def test_only_a_positive_count_limits_rows(rows, limited):
 def test_a_bad_transaction_status_raises(body):
     with pytest.raises(ProtocolError):
         amid(quick.ready_status, wire.message("Z", body), after=b"I")
-
-
-@QUICK
-@given(built("ParameterStatus"))
-def test_parameter_status(message):
-    fields = m.ParameterStatus.parse(message)
-    assert quick.parameter_status(message) == (fields.name, fields.value)
 
 
 @settings(QUICK, max_examples=300)

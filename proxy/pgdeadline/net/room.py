@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pgdeadline.net.memory import Claim, Memory
-from pgdeadline.protocol.large import Large
+from pgdeadline.wire.large import Large
 
 
 class Room:

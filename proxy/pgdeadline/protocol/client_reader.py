@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgdeadline.protocol.large import TEXT_START, LargeText
+from pgdeadline.protocol.large_statement import LargeStatement
 from pgdeadline.protocol.request import Request, RequestType
 from pgdeadline.sql.reader import SLICE, Dialect, StatementReader, read_short
 from pgdeadline.sql.statement import Kind, SetLocal, Statement
@@ -27,6 +27,7 @@ from pgdeadline.wire.framing import (
     length_at,
     part,
 )
+from pgdeadline.wire.large import TEXT_START
 
 MAX_TEXT: Final = 128 << 20  # a Query or Parse, which is held whole to find its tags
 MAX_HELD: Final = 1 << 20  # larger parameters and CopyData stream, and a larger text goes alone
@@ -65,7 +66,7 @@ class ClientReader:
         self._text = b""
         self._statement: Statement | None = None
         self._lexer: StatementReader | None = None
-        self._large: LargeText | None = None  # it comes ahead of the inbox
+        self._large: LargeStatement | None = None  # it comes ahead of the inbox
         self._work = 0
         self._route: str | None = None
 
@@ -78,7 +79,7 @@ class ClientReader:
         """Bytes that have been received and not taken."""
         return self._inbox.size + len(self._data)
 
-    def large(self) -> LargeText | None:
+    def large(self) -> LargeStatement | None:
         return self._large
 
     def take_work(self) -> int:
@@ -163,7 +164,7 @@ class ClientReader:
             self._lexer.close()
         self._text, self._statement, self._lexer = b"", None, None
 
-    def _read_large(self, large: LargeText, dialect: Dialect) -> None:
+    def _read_large(self, large: LargeStatement, dialect: Dialect) -> None:
         if not large.is_complete():
             return
         if large.dropped:
@@ -193,7 +194,7 @@ class ClientReader:
                 return False
             request = _too_long(buffer, start)
         elif length > MAX_HELD and (kind == QUERY or kind == PARSE):
-            self._large = LargeText(stop - start)
+            self._large = LargeStatement(stop - start)
             self._large.add(part(buffer, start, stop))
             self._inbox.advance(stop)
             return True

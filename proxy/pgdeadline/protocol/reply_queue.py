@@ -7,6 +7,7 @@ not answer. A reply that the oldest unanswered message cannot have is a Protocol
 from enum import Enum, auto
 from typing import Final, Generic, TypeVar
 
+from pgdeadline.protocol.own_sql import CLOSE_OWN_PORTAL
 from pgdeadline.wire import messages
 from pgdeadline.wire.framing import (
     BIND,
@@ -259,8 +260,8 @@ class ReplyQueue(Generic[Subject, Purpose]):
             return False
         self._syncs_in_copy = self._readies_owed = 0
         self._exchanges.clear()
-        close = messages.Close.build(kind=b"P", name=b"pgdeadline")
-        self.send(messages.SYNC + close + messages.SYNC, bytes([_MARKER, SYNC]), subject, purpose)
+        marker = messages.SYNC + CLOSE_OWN_PORTAL + messages.SYNC
+        self.send(marker, bytes([_MARKER, SYNC]), subject, purpose)
         return True
 
     def _begin_copy(self, exchange: Exchange[Subject, Purpose]) -> None:

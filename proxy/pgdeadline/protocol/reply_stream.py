@@ -6,7 +6,6 @@ was read.
 
 from typing import Final
 
-from pgdeadline.protocol.large import LargeReport
 from pgdeadline.wire.framing import (
     COPY_DATA,
     DATA_ROW,
@@ -19,6 +18,7 @@ from pgdeadline.wire.framing import (
     length_at,
     part,
 )
+from pgdeadline.wire.large import LargeReport
 
 MAX_REPLY: Final = 256 << 20  # for what is held whole: anything but rows, CopyData and results
 NO_MORE: Final = -1

@@ -13,7 +13,7 @@ from pgdeadline.wire import quick
 
 MAX_PID: Final = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
 _FLUSH_TRIES: Final = 3
-_SAME_WRITE: Final = 0.02
+_SAME_WRITE: Final = 0.02  # replies this close together may have left the server in one write
 
 
 class UpstreamTraits:

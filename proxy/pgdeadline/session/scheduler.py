@@ -11,7 +11,6 @@ from typing import Final
 from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.protocol.request import NO_STATEMENT
-from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session import wording
 from pgdeadline.session.admission import Admission
 from pgdeadline.session.budgets import Budgets
@@ -49,7 +48,6 @@ class Scheduler:
         context: Context,
         backend: Backend,
         queue: Queue,
-        state: ServerState,
         names: PreparedNames,
         budgets: Budgets,
         injector: TimeoutInjector,
@@ -61,7 +59,6 @@ class Scheduler:
         self._context = context
         self._backend = backend
         self._queue = queue
-        self._state = state
         self._names = names
         self._budgets = budgets
         self._injector = injector

@@ -235,9 +235,7 @@ class Sender:
 
     def send_own(self, sql: Sql, purpose: Purpose, now: float) -> None:
         """Transaction control that no request is waiting for. It ends the client's open batch."""
-        execution = self._execution(NO_JOB, NO_INJECTION, now)
-        execution.own_purpose = purpose
-        self._watch_if_first(execution)
+        execution = self._begin_own(purpose, False, now)
         if self._state.is_batch_open() or purpose is Purpose.ROLL_BACK:  # for a sign of life
             self.sync(execution, Purpose.SYNC)
         if self._state.block() is Block.FAILED and not self._backend.replication:
@@ -251,9 +249,7 @@ class Sender:
 
     def fail_batch(self, now: float) -> None:
         """Undoes what the client's open batch has done outside a block, and ends that batch."""
-        execution = self._execution(NO_JOB, NO_INJECTION, now)
-        execution.own_purpose = Purpose.ROLL_BACK
-        self._watch_if_first(execution)
+        execution = self._begin_own(Purpose.ROLL_BACK, False, now)
         data, kinds = own_sql.failing_parse(self._names)
         self._queue.send(data + messages.SYNC, kinds + b"S", execution, Purpose.ROLL_BACK)
         self._state.note_sync()
@@ -293,10 +289,13 @@ class Sender:
 
     def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
         """The client's batch is left as it is, since it may be answered meanwhile."""
+        self._queue.send(data, kinds, self._begin_own(purpose, True, now), purpose)
+
+    def _begin_own(self, purpose: Purpose, waits_for_pooler: bool, now: float) -> Execution:
         execution = self._execution(NO_JOB, NO_INJECTION, now)
-        execution.own_purpose, execution.waits_for_pooler = purpose, True
+        execution.own_purpose, execution.waits_for_pooler = purpose, waits_for_pooler
         self._watch_if_first(execution)
-        self._queue.send(data, kinds, execution, purpose)
+        return execution
 
     def _watch_if_first(self, execution: Execution) -> None:
         if self._queue.is_empty():

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from math import inf
 
 from pgdeadline.protocol.client_reader import ClientReader
-from pgdeadline.protocol.large import Large
 from pgdeadline.protocol.login import Login
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
@@ -44,6 +43,7 @@ from pgdeadline.session.waiting import Reason, Waiting
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.reader import Dialect
 from pgdeadline.wire.framing import IDLE
+from pgdeadline.wire.large import Large
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +87,8 @@ class Session:
         ending = self._ending = Ending(context, backend, queue, stream, watchdog, waiting, reporter)
         # The steps of a request, which work through those.
         scheduler = Scheduler(
-            context, backend, queue, state, names, budgets, injector, admission, reservation,
-            watchdog, waiting,
+            context, backend, queue, names, budgets, injector, admission, reservation, watchdog,
+            waiting,
         )  # fmt: skip
         sender = self._sender = Sender(
             context, backend, queue, stream, state, names, parameters, budgets, injector,

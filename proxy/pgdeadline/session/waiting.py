@@ -14,7 +14,7 @@ class Reason(Enum):
     OWN_REQUEST = auto()  # the proxy's own SQL is unanswered
     COPY = auto()  # a COPY FROM STDIN has to begin or end first
     MEANING = auto()  # an earlier statement may change its encoding, names, opt-out or transaction
-    COMMIT = auto()  # a COMMIT is never cancelled, so we must know when it is the one that runs
+    COMMIT = auto()  # only its own budget may cancel one, so we must know when it is running
     BUDGET = auto()  # a cancel for one must not reach the other, and its budget starts at its turn
     MAY_BE_RETRIED = auto()  # the DDL ahead of it may have to be sent again
     OWN_LIMITS = auto()  # we need the session's own limits, which an earlier reply will bring

@@ -10,7 +10,6 @@ CODE: Final = b"C"
 MESSAGE: Final = b"M"
 DETAIL: Final = b"D"
 HINT: Final = b"H"
-POSITION: Final = b"P"
 CONTEXT: Final = b"W"
 ROUTINE: Final = b"R"
 

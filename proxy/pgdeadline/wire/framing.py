@@ -31,17 +31,14 @@ COMMAND_COMPLETE: Final = 67  # C
 DATA_ROW: Final = 68  # D
 ERROR: Final = 69  # E
 COPY_IN: Final = 71  # G
-EMPTY_QUERY: Final = 73  # I
 BACKEND_KEY: Final = 75  # K
 NOTICE: Final = 78  # N
 AUTHENTICATION: Final = 82  # R
 PARAMETER_STATUS: Final = 83  # S
-ROW_DESCRIPTION: Final = 84  # T
 FUNCTION_RESULT: Final = 86  # V
 COPY_BOTH: Final = 87  # W
 READY: Final = 90  # Z
 NO_DATA: Final = 110  # n
-PORTAL_SUSPENDED: Final = 115  # s
 # The status in ReadyForQuery.
 FAILED: Final = 69  # E
 IDLE: Final = 73  # I

@@ -73,12 +73,6 @@ def command_tag(data: bytes, start: int, stop: int) -> bytes:
     return _string(data, start + HEADER, stop)
 
 
-def parameter_status(message: bytes) -> tuple[bytes, bytes]:
-    """The name, in full, and the value."""
-    name = _string(message, HEADER, len(message))
-    return name, _string(message, HEADER + len(name) + 1, len(message))
-
-
 def row_values(message: bytes) -> list[bytes | None]:
     """The columns of a DataRow, with None for NULL. Raises ProtocolError."""
     at, stop = HEADER + 2, len(message)

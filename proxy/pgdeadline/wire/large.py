@@ -1,10 +1,9 @@
 """Messages that must be held whole, and are too large to join, copy or search in one go."""
 
+from abc import ABC, abstractmethod
 from io import BytesIO
 from typing import Final
 
-from pgdeadline.sql.reader import Dialect, StatementReader
-from pgdeadline.sql.statement import Statement
 from pgdeadline.wire.framing import HEADER, PARSE, frame, part
 
 TEXT_START: Final = 8 << 10  # what a request keeps of its text
@@ -12,7 +11,7 @@ _FIELD_START: Final = 4 << 10
 _MAX_FIELDS: Final = 32  # Postgres has 18
 
 
-class Large:
+class Large(ABC):
     """The caller finds room for `size` bytes before it reads on, or else calls `drop`."""
 
     def __init__(self, size: int) -> None:
@@ -33,51 +32,37 @@ class Large:
     def drop(self) -> None:
         self.dropped = True
 
+    @abstractmethod
     def _keep(self, piece: bytes) -> None:
-        raise NotImplementedError
+        """Takes the next piece, which `received` does not count yet."""
 
 
 class LargeText(Large):
-    """A Query or Parse. There is only ever one copy of it, and it is lexed where it lies."""
+    """A Query or Parse. There is only ever one copy of it."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.head = b""  # enough for the name of a Parse
         self._buffer = BytesIO()  # which grows in place, and gives its bytes without a copy
         self._start = self._end = -1  # of the text
-        self._lexer: StatementReader | None = None
 
     def data(self) -> bytes:
         return self._buffer.getvalue()
 
     def text_size(self) -> int:
-        start, end = self._bounds()
+        start, end = self.bounds()
         return end - start
 
     def text_start(self) -> bytes:
-        start, end = self._bounds()
+        start, end = self.bounds()
         return self.data()[start : min(end, start + TEXT_START)]
-
-    def step(self, dialect: Dialect) -> Statement | None:
-        """Lexes one slice of the complete message."""
-        lexer = self._lexer
-        if lexer is None:
-            start, end = self._bounds()
-            lexer = self._lexer = StatementReader(self.data(), dialect, start, end)
-        return lexer.step()
-
-    def read_again(self) -> None:
-        lexer, self._lexer = self._lexer, None
-        if lexer is not None:
-            lexer.close()
 
     def drop(self) -> None:
         super().drop()
-        self.read_again()
         self._buffer = BytesIO()
 
-    def _bounds(self) -> tuple[int, int]:
-        """A string without a NUL ends where the message does."""
+    def bounds(self) -> tuple[int, int]:
+        """Of the text. A string without a NUL ends where the message does."""
         return (
             self.size if self._start < 0 else self._start,
             self.size if self._end < 0 else self._end,
