@@ -9,10 +9,11 @@ from pgdeadline.protocol.login import Login, Startup
 from pgdeadline.session.context import Context, UpstreamTraits
 from pgdeadline.session.session import Session
 from pgdeadline.sql.lexer import Lexer
-from pgdeadline.sql.reader import dialect, read_in_full, read_statement
+from pgdeadline.sql.reader import dialect, read_in_full
 from pgdeadline.wire.framing import Inbox, ProtocolError
 from pgdeadline.wire.startup import take_first_packet
 from tests.support import wire
+from tests.support.reading import read_statement
 from tests.support.wire import SYNC, command_complete, extended, message, query, ready
 
 CUT = b"\xfe\xfe"  # separates the parts of an input
@@ -34,7 +35,7 @@ WORDS = [
 
 
 def reader(data):
-    """The short path, with its caches, reads what the full lexer reads."""
+    """A text that is known reads as the full lexer reads it."""
     how, text = DIALECTS[sum(data[:1]) % len(DIALECTS)], data[1:]
     assert read_statement(text, how) == read_in_full(text, how)
 

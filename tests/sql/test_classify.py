@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgdeadline.sql.reader import dialect, read_in_full, read_statement
+from pgdeadline.sql.reader import dialect, read_in_full
 from pgdeadline.sql.statement import Command, Kind, SetLocal, Value
+from tests.support.reading import read_statement
 
 UTF8 = dialect("UTF8", True)
 

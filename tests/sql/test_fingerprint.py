@@ -7,17 +7,12 @@ import sys
 import pytest
 
 from pgdeadline.sql import fingerprint as module
-from pgdeadline.sql.fingerprint import (
-    MAX_CACHE,
-    MAX_CACHED_TEXT,
-    MAX_SHOWN,
-    FingerprintReader,
-    fingerprint_of,
-    known_fingerprint,
-)
+from pgdeadline.sql.fingerprint import MAX_SHOWN, FingerprintReader, fingerprint_of
+from pgdeadline.sql.known import MAX_CACHE, MAX_KNOWN_TEXT, known_texts
 from pgdeadline.sql.lexer import Lexer
 from pgdeadline.sql.reader import dialect
 from pgdeadline.sql.shape import MAX_TOKENS
+from pgdeadline.sql.text_reader import read_text
 
 UTF8 = dialect("UTF8", True)
 DIALECTS = [UTF8, dialect("UTF8", False), dialect("SJIS", True), dialect("SJIS", False)]
@@ -25,6 +20,16 @@ DIALECTS = [UTF8, dialect("UTF8", False), dialect("SJIS", True), dialect("SJIS",
 
 def of(sql):
     return fingerprint_of(sql.encode(), UTF8)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    known_texts.clear()
+
+
+def known_fingerprint(text, dialect):
+    known, _ = known_texts.find(text, dialect)
+    return known and known.fingerprint
 
 
 def token_by_token(text, dialect):
@@ -273,7 +278,8 @@ def test_the_cache_agrees_with_the_lexer(seed):
         for _ in range(4):
             text, chosen = fill(rng, parts), rng.choice(DIALECTS)
             hits += known_fingerprint(text, chosen) is not None
-            assert fingerprint_of(text, chosen).id == id_of(token_by_token(text, chosen)), text
+            found = read_text(text, chosen)[1] or fingerprint_of(text, chosen)
+            assert found.id == id_of(token_by_token(text, chosen)), text
     assert hits > 1000
 
 
@@ -307,7 +313,7 @@ def test_skimming_agrees_with_the_lexer(seed):
     ],
 )
 def test_a_query_is_known_again_with_other_values(sql):
-    first = of(sql.format(1, "1"))
+    _, first = read_text(sql.format(1, "1").encode(), UTF8)
     assert known_fingerprint(sql.format(234, "2, -3, 4").encode(), UTF8) is first
 
 
@@ -342,11 +348,24 @@ def test_only_the_start_of_a_huge_shape_counts():
     assert of(f"{start},a,a FROM t1").id == of(f"{start},a,a FROM t2").id
 
 
+def test_queries_that_start_alike_are_all_known_and_kept_apart():
+    rng = random.Random(1)
+    pieces = [" a", " ab", " b1", " = 1", " = 'x'", " IN (1, 2)", " IN (c)", " /*c*/", ", $1"]
+    texts = [
+        ("SELECT alike" + "".join(rng.choices(pieces, k=rng.randint(0, 5)))) for _ in range(500)
+    ]
+    for text in texts:
+        read_text(text.encode(), UTF8)
+    for text in texts:
+        other = text.replace("= 1", "= 23.5").replace("'x'", "'it''s'").replace("1, 2", "3")
+        assert known_fingerprint(other.encode(), UTF8) == of(text), text
+
+
 def test_distinct_queries_do_not_grow_the_cache():
-    padding, held = " " * (MAX_CACHED_TEXT - 100), []
-    for n in range(4 * MAX_CACHE // MAX_CACHED_TEXT):
+    padding, held = " " * (MAX_KNOWN_TEXT - 100), []
+    for n in range(4 * MAX_CACHE // MAX_KNOWN_TEXT):
         text = f"SELECT{padding}a{n}".encode()
-        fingerprint_of(text, UTF8)
+        read_text(text, UTF8)
         held.append(text)
     known = [text for text in held if known_fingerprint(text, UTF8)]
     assert 0 < sum(map(sys.getsizeof, known)) < MAX_CACHE

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgdeadline.sql import reader
-from pgdeadline.sql.reader import StatementReader, dialect, read_in_full, read_statement
+from pgdeadline.sql.known import known_texts
+from pgdeadline.sql.reader import StatementReader, dialect, read_in_full
 from pgdeadline.sql.statement import SetLocal
+from pgdeadline.sql.text_reader import read_text
+from tests.support.reading import read_statement
 
 UTF8 = dialect("UTF8", True)
 DIALECTS = [UTF8, dialect("UTF8", False), dialect("SJIS", True), dialect("JOHAB", False)]
@@ -27,7 +29,7 @@ PAIRS = b"""deadline=# deadline='#' DEADLINE=# deadline='#x' xdeadline=# route='
 TIMES = [b"1767225600123", b"1767225600999", b"1767225601.25", b"0000000001", b"500000000000"]
 
 
-def test_the_short_path_agrees_with_the_full_reader():
+def test_a_known_text_reads_as_the_full_reader_reads_it():
     rng = random.Random(1)
 
     def comment():
@@ -39,10 +41,11 @@ def test_the_short_path_agrees_with_the_full_reader():
         body = b"".join(rng.choices(PIECES, k=rng.choice([0, 1, 2, 3, 8])))
         shape = comment() + rng.choice(FIRST) + rng.choice([b"", b" ", b" "]) + body + comment()
         how = rng.choice(DIALECTS)
-        short += reader.SHORT.fullmatch(shape) is not None
         for digits in rng.sample(TIMES, 2):
             text = shape.replace(b"#", digits)
-            assert read_statement(text, how) == read_in_full(text, how), text
+            known, comments = known_texts.find(text, how)
+            short += known is not None and known.statement(comments, how) is not None
+            assert read_text(text, how)[0] == read_in_full(text, how), text
     assert short > 1000
 
 
@@ -64,15 +67,22 @@ def test_common_queries_share_one_statement():
         assert one is two
 
 
-def test_caches_are_bounded():
-    for n in range(reader.MAX_CACHED + 100):
-        read_statement(b"/*request_id=%d*/ SELECT 1" % n, UTF8)
-        read_statement(b"/*request_id=%d,deadline=1767225600*/ SELECT 1" % n, UTF8)
-        read_statement(
-            b"BEGIN " + format(n, "b").replace("0", "a").replace("1", "b").encode(), UTF8
-        )
-    for cache in (reader._statements, reader._templates, reader._untagged):
-        assert 0 < len(cache) <= reader.MAX_CACHED
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT current_setting('{}')",
+        "SELECT \"set_config\"('{}', '0', false)",
+        "SELECT 1; SELECT CURRENT_SETTING('{}')",
+        "DO 'SET {} = 0'",
+    ],
+)
+def test_a_value_that_changes_the_meaning_is_read_each_time(sql):
+    harmless, watched = (
+        read_statement(sql.format(name).encode(), UTF8)
+        for name in ("work_mem", "statement_timeout")
+    )
+    assert harmless.set_local is not SetLocal.NEVER
+    assert watched.set_local is SetLocal.NEVER
 
 
 LARGE = [

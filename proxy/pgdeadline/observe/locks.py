@@ -10,6 +10,7 @@ from pgdeadline.session.blocker import Blocker
 from pgdeadline.sql.dialects import dialect
 from pgdeadline.sql.fingerprint import fingerprint_of
 from pgdeadline.sql.redact import redact
+from pgdeadline.sql.text_reader import read_text
 
 MAX_WAITERS: Final = 500  # those that have waited longest
 MAX_BLOCKERS: Final = 32  # of one waiter; first those that wait for nobody
@@ -136,7 +137,7 @@ class Graph:
         row = backend.row
         if backend.sql and not row["text"]:
             if len(backend.sql) < TEXT_COMPARED:
-                fingerprint = fingerprint_of(backend.sql, _UTF8)
+                fingerprint = read_text(backend.sql, _UTF8)[1] or fingerprint_of(b"", _UTF8)
                 row["query"], row["text"] = fingerprint.id, fingerprint.text
             else:
                 row["text"] = redact(backend.sql[:TEXT_COMPARED], _UTF8)

@@ -4,8 +4,9 @@ from typing import Final
 
 from pgdeadline.protocol.large_statement import LargeStatement
 from pgdeadline.protocol.request import Request, RequestType
-from pgdeadline.sql.fingerprint import Fingerprint, known_fingerprint
-from pgdeadline.sql.reader import SLICE, Dialect, read_short
+from pgdeadline.sql.fingerprint import Fingerprint
+from pgdeadline.sql.known import MAX_KNOWN_TEXT, known_texts
+from pgdeadline.sql.reader import SLICE, Dialect
 from pgdeadline.sql.statement import Kind, SetLocal, Statement
 from pgdeadline.sql.text_reader import TextReader
 from pgdeadline.wire import messages, quick
@@ -33,9 +34,8 @@ from pgdeadline.wire.large import TEXT_START
 
 MAX_TEXT: Final = 128 << 20  # a Query or Parse, which is held whole to find its tags
 MAX_HELD: Final = 1 << 20  # larger parameters and CopyData stream, and a larger text goes alone
-_MAX_SHORT: Final = 8 << 10
 # Work is counted as the lexer counts it, where a SLICE takes about a millisecond.
-_SHORT_BYTE_COST: Final = 8
+_KNOWN_BYTE_COST: Final = 8
 _NEW_ROUTE_COST: Final = SLICE // 4  # it has to be matched against the policy
 _COPY_DATA_COST: Final = 32
 _MAX_SCANNED: Final = 2048  # messages, in one look ahead
@@ -297,13 +297,15 @@ class ClientReader:
                 self._text = quick.query_text(buffer, start, stop)
             else:
                 self._text = quick.parse_text(buffer, start, stop)
-            if len(self._text) <= _MAX_SHORT:
-                self._work += len(self._text) * _SHORT_BYTE_COST
-                statement = read_short(self._text, dialect)
-            self._statement, self._fingerprint = statement, known_fingerprint(self._text, dialect)
-            if statement is None or self._fingerprint is None:
+            known, comments = known_texts.find(self._text, dialect)
+            self._work += min(len(self._text), MAX_KNOWN_TEXT) * _KNOWN_BYTE_COST
+            if known is not None:
+                statement = known.statement(comments, dialect)
+            self._statement = statement
+            self._fingerprint = None if known is None else known.fingerprint
+            if statement is None:
                 lexer = self._lexer = TextReader(self._text, dialect)
-                lexer.statement, lexer.fingerprint = statement, self._fingerprint
+                lexer.fingerprint = self._fingerprint
                 self._lex_a_slice(lexer)
                 statement = self._statement
                 if statement is None:

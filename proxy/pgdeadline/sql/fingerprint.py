@@ -13,19 +13,14 @@ from mypy_extensions import mypyc_attr
 
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import MAX_TOKEN, Lexer, unescape_name
-from pgdeadline.sql.outline import Outline, is_sound, outline_of
 from pgdeadline.sql.reader import SLICE
 from pgdeadline.sql.shape import BEFORE_OPERAND, MAX_TOKENS, Shape
 from pgdeadline.sql.shorten import MORE, cut_columns, cut_tail, shorten
 from pgdeadline.sql.skimmer import Skimmer
 
-__all__ = ["Fingerprint", "FingerprintReader", "fingerprint_of", "known_fingerprint", "shorten"]
+__all__ = ["Fingerprint", "FingerprintReader", "fingerprint_of", "shorten"]
 
 MAX_SHOWN: Final = 2000  # bytes of a fingerprint's text
-MAX_CACHED_TEXT: Final = 8 << 10
-MAX_CACHE: Final = 8 << 20  # bytes. A full cache starts afresh
-_ENTRY_SIZE: Final = 400  # what Python adds to an entry, and to each part of its outline
-_PART_SIZE: Final = 32
 _MAX_NAME: Final = 63
 _MAX_SHOWN_TOKENS: Final = 16_384  # enough for the most columns that Postgres allows
 _HASHED_AT_ONCE: Final = 2048  # tokens
@@ -55,40 +50,6 @@ class Fingerprint:
         return f"Fingerprint({self.id!r}, {self.text!r})"
 
 
-class _Cache:
-    def __init__(self) -> None:
-        self._by_text: dict[bytes, Fingerprint] = {}  # in ASCII, with parameters for all values
-        self._by_outline: dict[tuple[str, Outline], Fingerprint] = {}
-        self._size = 0
-
-    def find(self, text: bytes, dialect: Dialect) -> Fingerprint | None:
-        found = self._by_text.get(text)
-        if found is None:
-            found = self._by_outline.get((dialect.codec, outline_of(text)))
-        return found
-
-    def add(self, text: bytes, dialect: Dialect, fingerprint: Fingerprint) -> None:
-        outline = outline_of(text)
-        if not is_sound(outline, dialect):
-            return
-        size = _ENTRY_SIZE + _PART_SIZE * len(outline) + 2 * len(text) + len(fingerprint.text)
-        if self._size + size > MAX_CACHE:
-            self._by_text, self._by_outline, self._size = {}, {}, 0
-        self._size += size
-        self._by_outline[dialect.codec, outline] = fingerprint
-        only_parameters = not any(outline[1::2]) and text.count(b"$") == len(outline) // 2
-        if only_parameters and text.isascii():
-            self._by_text[text] = fingerprint
-
-
-_cache: Final = _Cache()
-
-
-def known_fingerprint(text: bytes, dialect: Dialect) -> Fingerprint | None:
-    """None if the text takes a FingerprintReader."""
-    return _cache.find(text, dialect) if len(text) <= MAX_CACHED_TEXT else None
-
-
 def stands_for_any(text: str) -> bool:
     """Whether a fingerprint's text leaves out the name or body that says what it runs."""
     return _STANDS_FOR_ANY.match(text) is not None
@@ -96,12 +57,11 @@ def stands_for_any(text: str) -> bool:
 
 def fingerprint_of(text: bytes, dialect: Dialect) -> Fingerprint:
     """Reads a whole text at once. It never raises, and takes linear time."""
-    fingerprint = known_fingerprint(text, dialect)
-    if fingerprint is None:
-        reader = FingerprintReader(text, dialect)
-        while fingerprint is None:
-            fingerprint = reader.step()
-    return fingerprint
+    reader = FingerprintReader(text, dialect)
+    while True:
+        fingerprint = reader.step()
+        if fingerprint is not None:
+            return fingerprint
 
 
 class FingerprintReader:
@@ -111,6 +71,7 @@ class FingerprintReader:
         self._fingerprint: Fingerprint | None = None
         self._slices: Iterator[None] = self._read(text, dialect, start, end)
         self.last_work = 0  # of the last step
+        self.hides_name = False  # of a savepoint, cursor or prepared statement
 
     def close(self) -> None:
         """Lets go of a text that is half read, which would otherwise wait for the collector."""
@@ -155,12 +116,9 @@ class FingerprintReader:
             digest.update(tokens.encode("utf-8", "replace"))
             if len(shape.tokens) > _HASHED_AT_ONCE:
                 yield None
-        fingerprint = Fingerprint(digest.hexdigest()[:12], feeder.text())
-        # Drivers make up a new name for each savepoint or cursor, which would flood the cache.
-        if lexer.end - start <= MAX_CACHED_TEXT and not shape.hides_name:
-            _cache.add(text[start : lexer.end], dialect, fingerprint)
         self.last_work = SLICE + work - pause_at
-        self._fingerprint = fingerprint
+        self.hides_name = shape.hides_name
+        self._fingerprint = Fingerprint(digest.hexdigest()[:12], feeder.text())
 
 
 class _Feeder:

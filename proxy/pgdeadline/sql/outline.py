@@ -5,7 +5,9 @@ to know a text again.
 """
 
 import re
-from typing import Final
+from typing import Final, Generic, TypeVar
+
+from mypy_extensions import mypyc_attr
 
 from pgdeadline.sql.dialects import Dialect
 
@@ -28,6 +30,16 @@ _TAKEN_OUT: Final = re.compile(
     re.VERBOSE,
 )
 _MISREAD: Final = re.compile(rb"['$]|--|/\*")
+_match_taken_out: Final = _TAKEN_OUT.match
+
+BETWEEN_COMMENTS: Final = b"*/"  # which no comment holds
+_ZERO: Final = 0x30
+_DOLLAR: Final = 0x24
+_SLASH: Final = 0x2F
+# 1 for each byte that can go on with a number or a word.
+_GOES_ON: Final = bytes([re.match(rb"[\w$.\x80-\xff]", bytes([n])) is not None for n in range(256)])
+
+Value = TypeVar("Value")
 
 
 def outline_of(text: bytes) -> Outline:
@@ -43,3 +55,101 @@ def is_sound(outline: Outline, dialect: Dialect) -> bool:
         if dialect.wide is not None and not part.isascii():
             return False
     return True
+
+
+@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a full cache
+class _Node(Generic[Value]):
+    def __init__(self, text: bytes) -> None:
+        self.text = text  # which has to come next
+        self.value: Value | None = None  # if an outline ends there
+        self.by_byte: dict[int, _Node[Value]] | None = None
+        self.by_gap: dict[int, _Node[Value]] | None = None  # by its first byte; numbers are _ZERO
+
+
+class OutlineTree(Generic[Value]):
+    """Finds the outline that a text has, in a few comparisons of whole parts.
+
+    It takes something out only where an outline has a gap, so most bytes are never scanned.
+    """
+
+    def __init__(self) -> None:
+        self._root: _Node[Value] = _Node(b"")
+
+    def add(self, outline: Outline, value: Value) -> None:
+        """The outline must be sound."""
+        node = self._root
+        for place, part in enumerate(outline):
+            if place % 2:
+                gaps = node.by_gap = node.by_gap or {}
+                node = gaps.setdefault(_ZERO if part is None else part[0], _Node(b""))
+            else:
+                node = _node_after(node, part or b"")
+        node.value = value
+
+    def find(self, text: bytes) -> tuple[Value | None, bytes]:
+        """Also what is inside the text's block comments, joined by BETWEEN_COMMENTS."""
+        node, at, end, comments = self._root, 0, len(text), b""
+        while True:
+            if node.text:
+                start, at = at, at + len(node.text)
+                if text[start:at] != node.text:
+                    return None, b""
+            if at == end:
+                return node.value, comments
+            first, following = text[at], None
+            if node.by_gap is not None:
+                is_number = _ZERO <= first <= _ZERO + 9 or first == _DOLLAR
+                following = node.by_gap.get(_ZERO if is_number else first)
+                stop = at if following is None else _end_of_gap(text, at, is_number)
+                if stop == at:
+                    following = None
+                elif first == _SLASH:
+                    inside = text[at + 2 : stop - 2]
+                    comments = comments + BETWEEN_COMMENTS + inside if comments else inside
+                at = stop
+            if following is None and node.by_byte is not None:
+                following = node.by_byte.get(first)
+            if following is None:
+                return None, b""
+            node = following
+
+
+def _end_of_gap(text: bytes, start: int, is_number: bool) -> int:
+    """`start` if nothing is taken out there."""
+    if is_number:  # nearly always whole, and then quicker to read here
+        at, end = start + 1, len(text)
+        while at < end and _ZERO <= text[at] <= _ZERO + 9:
+            at += 1
+        if text[at - 1] != _DOLLAR and (at == end or not _GOES_ON[text[at]]):
+            return at
+    match = _match_taken_out(text, start)
+    return start if match is None else match.end()
+
+
+def _node_after(node: _Node[Value], text: bytes) -> _Node[Value]:
+    """From the start of a node to the one that ends with this text, which it makes if need be."""
+    if node.value is None and node.by_byte is None and node.by_gap is None:
+        node.text = text
+        return node
+    while True:
+        shared = _shared_length(node.text, text)
+        if shared < len(node.text):
+            rest: _Node[Value] = _Node(node.text[shared:])
+            rest.value, rest.by_byte, rest.by_gap = node.value, node.by_byte, node.by_gap
+            node.text, node.by_byte = text[:shared], {rest.text[0]: rest}
+            node.value = None
+            node.by_gap = None
+        text = text[shared:]
+        if not text:
+            return node
+        following = node.by_byte = node.by_byte or {}
+        node = following.setdefault(text[0], _Node(text))
+
+
+def _shared_length(one: bytes, other: bytes) -> int:
+    if other.startswith(one):
+        return len(one)
+    at, end = 0, min(len(one), len(other))
+    while at < end and one[at] == other[at]:
+        at += 1
+    return at

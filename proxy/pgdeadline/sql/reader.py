@@ -7,11 +7,11 @@ from typing import Final
 from pgdeadline.sql.classify import Classifier
 from pgdeadline.sql.command import CommandReader
 from pgdeadline.sql.dialects import Dialect, dialect
-from pgdeadline.sql.lexer import WATCHED_WORDS, WINDOW, Lexer
-from pgdeadline.sql.statement import Command, Statement, Tags
-from pgdeadline.sql.tags import TagReader, unix_seconds
+from pgdeadline.sql.lexer import WINDOW, Lexer
+from pgdeadline.sql.statement import Command, Statement
+from pgdeadline.sql.tags import TagReader
 
-__all__ = ["SLICE", "Dialect", "StatementReader", "dialect", "read_short", "read_statement"]
+__all__ = ["SLICE", "Dialect", "StatementReader", "dialect", "read_in_full"]
 
 # Work is counted in bytes scanned. A slice takes about a millisecond.
 SLICE: Final = 65_536
@@ -92,141 +92,9 @@ def _read_do_body(command: CommandReader, text: bytes, start: int, end: int) -> 
 
 
 def read_in_full(text: bytes, dialect: Dialect) -> Statement:
-    """What `read_statement` returns, without its short path."""
+    """Reads a text that has no trailing NUL. It never raises, and takes linear time."""
     reader = StatementReader(text, dialect)
     while True:
         statement = reader.step()
         if statement is not None:
             return statement
-
-
-# The short path takes one plain query, or plain transaction control, with at most one comment at
-# each end. All plain queries read alike, so the three groups alone decide the result.
-_COMMENT: Final = rb"(/\*[^*]{0,1024}+(?<!/)\*/|)"
-# An underscore, unless it is the last one of a word that the full reader has to see.
-_UNDERSCORE: Final = rb"_(?!(?i:%b))" % b"|".join(
-    b"%b(?<=%b)" % (word.rpartition(b"_")[2], word)
-    for word in (*WATCHED_WORDS, b"advisory_unlock", b"cancel_backend", b"terminate_backend")
-)
-SHORT: Final = re.compile(
-    rb"""\s*+ %(comment)b \s*+
-    (?: (?:SELECT|(?i:select|insert|update|delete|with|values|merge)) (?![\w$\x80-\xff])
-        [^'"$;/_-]*+
-        (?>(?:
-            (?: %(underscore)b | \$\d | '[^'\\]*+' | -(?!-) | /(?!\*)
-              | "[^"\\_]*+(?>(?:%(underscore)b[^"\\_]*+)*)" )
-            [^'"$;/_-]*+
-        )*)
-      | ((?i:begin|start|commit|end|rollback)\b[A-Za-z ,]{0,100}+|) )
-    [\s;]*+ %(comment)b [\s;]*+"""
-    % {b"comment": _COMMENT, b"underscore": _UNDERSCORE},
-    re.VERBOSE,
-)
-_MAX_SHORT: Final = 65_536
-DEADLINE: Final = re.compile(rb"deadline='?(\d{10,19}+(?:\.\d{1,9}+)?)(?=[',*]|\s\*)")
-
-# Keys are at most 2.2 kB. A full cache starts afresh, which costs each entry one more reading.
-MAX_CACHED: Final = 2048
-_Key = tuple[str, bytes, bytes | None, bytes]  # codec, first comment, control, last comment
-_statements: Final[dict[_Key, Statement]] = {}
-# Those with a deadline, by their key without its digits.
-_templates: Final[dict[tuple[str, bytes, bytes, bytes | None], Statement]] = {}
-_untagged: Final[dict[bytes, Statement]] = {}
-_PLAIN_QUERY: Final = read_in_full(b"SELECT 1", dialect("UTF8", True))
-
-
-def read_statement(text: bytes, dialect: Dialect) -> Statement:
-    """Read a text that has no trailing NUL. It never raises, and takes linear time."""
-    return read_short(text, dialect) or read_in_full(text, dialect)
-
-
-def read_short(text: bytes, dialect: Dialect) -> Statement | None:
-    """None if the text takes a StatementReader."""
-    match = SHORT.fullmatch(text) if len(text) <= _MAX_SHORT else None
-    if match is None:
-        return None
-    first, control, last = match.groups()
-    if not first and not last:
-        return _PLAIN_QUERY if control is None else _read_control(control, dialect)
-    key = (dialect.codec, first, control, last)
-    statement = _statements.get(key)
-    if statement is not None:
-        return statement
-
-    comments = first + last
-    digits = DEADLINE.search(comments)
-    deadline = 0.0 if digits is None else unix_seconds(float(digits[1]))
-    if digits is None or not deadline:
-        statement = _read_comments(first, control, last, dialect)
-    else:
-        start, end = digits.span(1)
-        template_key = (dialect.codec, comments[:start], comments[end:], control)
-        template = _templates.get(template_key)
-        if template is not None:
-            return _with_deadline(template, deadline)
-        statement = _read_comments(first, control, last, dialect)
-        # With the word there only once, no other part of the comments can be the deadline.
-        tags = statement.tags
-        if tags and tags.deadline == deadline and comments.lower().count(b"deadline") == 1:
-            if len(_templates) >= MAX_CACHED:
-                _templates.clear()
-            _templates[template_key] = statement
-            return statement
-    if len(_statements) >= MAX_CACHED:
-        _statements.clear()
-    _statements[key] = statement
-    return statement
-
-
-def _read_control(control: bytes, dialect: Dialect) -> Statement:
-    statement = _untagged.get(control)
-    if statement is None:
-        if len(_untagged) >= MAX_CACHED:
-            _untagged.clear()
-        statement = _untagged[control] = read_in_full(control, dialect)
-    return statement
-
-
-def _read_comments(first: bytes, control: bytes | None, last: bytes, dialect: Dialect) -> Statement:
-    untagged = _PLAIN_QUERY if control is None else _read_control(control, dialect)
-    reader = TagReader(dialect)
-    for comment in (first, last):
-        if comment:
-            reader.read_comment(comment[2:-2])
-    reader.assign(Command.BEGIN in untagged.commands)
-    tags = reader.finish()
-    return untagged if tags is None else _with_tags(untagged, tags)
-
-
-# These two copy by hand, as dataclasses.replace takes longer than all the rest of the short path.
-def _with_deadline(template: Statement, deadline: float) -> Statement:
-    old = template.tags
-    assert old is not None
-    tags = Tags(
-        deadline,
-        old.timeout,
-        old.lock_timeout,
-        old.transaction_timeout,
-        old.transaction_lock_timeout,
-        old.route,
-        old.tenant,
-        old.request_id,
-        old.traceparent,
-        old.problem,
-    )
-    return _with_tags(template, tags)
-
-
-def _with_tags(old: Statement, tags: Tags) -> Statement:
-    """For the short path only, whose statements leave the later fields at their defaults."""
-    return Statement(
-        old.kind,
-        old.set_local,
-        tags,
-        old.commands,
-        old.in_block_after,
-        old.ends_transaction,
-        old.commits,
-        old.commits_midway,
-        old.takes_snapshot,
-    )

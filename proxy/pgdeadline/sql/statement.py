@@ -99,6 +99,16 @@ class Statement:
     # All it does is give up what outlives a rollback, so it may run even after an idle rollback.
     only_releases: bool = False
 
+    def with_tags(self, tags: Tags | None) -> "Statement":
+        """Copied by hand, as dataclasses.replace would take longer than a whole statement."""
+        return Statement(
+            self.kind, self.set_local, tags, self.commands, self.in_block_after,
+            self.ends_transaction, self.commits, self.commits_midway, self.takes_snapshot,
+            self.stores_query, self.changes_schema, self.copy_in, self.changes_dialect,
+            self.timeout_set, self.timeout_set_locally, self.idle_set, self.idle_set_locally,
+            self.set_at, self.prepares, self.executes, self.deallocates, self.only_releases,
+        )  # fmt: skip
+
     def always_starts(self) -> bool:
         return self.kind is Kind.CLEANUP or self.kind is Kind.RELEASING
 

@@ -2,6 +2,7 @@
 
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.fingerprint import Fingerprint, FingerprintReader
+from pgdeadline.sql.known import MAX_KNOWN_TEXT, known_texts
 from pgdeadline.sql.reader import SLICE, StatementReader
 from pgdeadline.sql.statement import Statement
 
@@ -48,4 +49,21 @@ class TextReader:
             self._fingerprint_reader = shaper
         self.fingerprint = shaper.step()
         self.last_work += shaper.last_work
-        return None if self.fingerprint is None else self.statement
+        if self.fingerprint is None:
+            return None
+        # Drivers make up a new name for each savepoint or cursor, which would flood the cache.
+        if self._end < 0 and len(self._text) <= MAX_KNOWN_TEXT and not shaper.hides_name:
+            known_texts.add(self._text, self._dialect, self.statement, self.fingerprint)
+        return self.statement
+
+
+def read_text(text: bytes, dialect: Dialect) -> tuple[Statement, Fingerprint | None]:
+    """All at once, and without lexing if the text is known."""
+    reader = TextReader(text, dialect)
+    known, comments = known_texts.find(text, dialect)
+    if known is not None:
+        reader.statement, reader.fingerprint = known.statement(comments, dialect), known.fingerprint
+    while True:
+        statement = reader.step()
+        if statement is not None:
+            return statement, reader.fingerprint

@@ -1,0 +1,101 @@
+"""Texts that have been read, so that the same query with other values and tags is not lexed."""
+
+import re
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from pgdeadline.sql.dialects import Dialect
+from pgdeadline.sql.fingerprint import Fingerprint
+from pgdeadline.sql.lexer import WATCHED_WORDS
+from pgdeadline.sql.outline import BETWEEN_COMMENTS, Outline, OutlineTree, is_sound, outline_of
+from pgdeadline.sql.statement import Command, Statement
+from pgdeadline.sql.tags import TagReader
+
+MAX_KNOWN_TEXT: Final = 8 << 10
+MAX_CACHE: Final = 16 << 20  # bytes. A full cache starts afresh
+_MAX_KEPT_COMMENTS: Final = 256
+_ENTRY_SIZE: Final = 1200  # what Python adds to an entry, and to each part of its outline
+_PART_SIZE: Final = 200
+
+# One plain query, or plain transaction control. No value changes what the reader makes of those.
+_PLAIN: Final = re.compile(
+    rb"""\s*+ (?: (?:select|insert|update|delete|with|values|merge) (?![\w$\x80-\xff]) [^;\\]*+
+                | (?:begin|start|commit|end|rollback) \b [a-z ,]*+ ) [\s;]*+""",
+    re.VERBOSE,
+)
+_NOT_PLAIN: Final = (*WATCHED_WORDS, b"advisory_unlock", b"cancel_backend", b"terminate_backend")
+
+
+@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a full cache
+class Known:
+    """What all texts of one outline have in common."""
+
+    def __init__(self, fingerprint: Fingerprint, untagged: Statement | None) -> None:
+        self.fingerprint: Final = fingerprint
+        self._untagged: Final = untagged  # None if it may depend on the values
+        self._is_begin: Final = untagged is not None and Command.BEGIN in untagged.commands
+        self._last_comments = b""
+        self._last = untagged
+
+    def statement(self, comments: bytes, dialect: Dialect) -> Statement | None:
+        """For the text with these comments. None if that takes a StatementReader."""
+        untagged = self._untagged
+        if untagged is None or not comments:
+            return untagged
+        if comments == self._last_comments:
+            return self._last
+        reader = TagReader(dialect)
+        if BETWEEN_COMMENTS in comments:
+            for comment in comments.split(BETWEEN_COMMENTS):
+                reader.read_comment(comment)
+        else:
+            reader.read_comment(comments)
+        reader.assign(self._is_begin)
+        tags = reader.finish()
+        statement = untagged if tags is None else untagged.with_tags(tags)
+        if len(comments) <= _MAX_KEPT_COMMENTS:
+            self._last_comments, self._last = comments, statement
+        return statement
+
+
+class KnownTexts:
+    def __init__(self) -> None:
+        self._trees: dict[str, OutlineTree[Known]] = {}  # by codec
+        self._size = 0
+
+    def clear(self) -> None:
+        self._trees, self._size = {}, 0
+
+    def find(self, text: bytes, dialect: Dialect) -> tuple[Known | None, bytes]:
+        """Also the comments that `Known.statement` takes."""
+        tree = self._trees.get(dialect.codec)
+        if tree is None or len(text) > MAX_KNOWN_TEXT:
+            return None, b""
+        return tree.find(text)
+
+    def add(
+        self, text: bytes, dialect: Dialect, statement: Statement, fingerprint: Fingerprint
+    ) -> None:
+        outline = outline_of(text)
+        if not is_sound(outline, dialect):
+            return
+        size = _ENTRY_SIZE + _PART_SIZE * len(outline) + len(text) + len(fingerprint.text)
+        if self._size + size > MAX_CACHE:
+            self.clear()
+        self._size += size
+        untagged = statement.with_tags(None) if _is_plain(outline) else None
+        tree = self._trees.setdefault(dialect.codec, OutlineTree())
+        tree.add(outline, Known(fingerprint, untagged))
+
+
+known_texts: Final = KnownTexts()
+
+
+def _is_plain(outline: Outline) -> bool:
+    parts = [
+        part or b"" if place % 2 == 0 else b" " if part == b"/" or part == b"-" else b"?"
+        for place, part in enumerate(outline)
+    ]
+    text = b"".join(parts).lower()
+    return _PLAIN.fullmatch(text) is not None and not any(word in text for word in _NOT_PLAIN)
