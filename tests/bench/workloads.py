@@ -1,9 +1,11 @@
 """What the benchmark runs. Each workload's `run(server, seconds)` gives a `Run`."""
 
+import os
 import re
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import quantiles
@@ -18,11 +20,6 @@ BY_HAND = f"""BEGIN;
 SELECT set_config('statement_timeout', '5000', true), set_config('lock_timeout', '4500', true);
 {SELECT.format(tags="")}COMMIT;
 """
-# In microseconds, so that each statement of up to 8 clients has its own, and seconds apart.
-NEXT_DEADLINE = r"""\set deadline :deadline + 8
-\set own :deadline + :client_id + 1000000 * random(0, 9)
-"""
-DEADLINE_TAGS = " /*route='bench',deadline=':own'*/"
 BULK_TAGS = " /*route='bench',timeout='60s'*/"
 COPY_ROWS = 300_000
 MANY_ROWS = 10_000
@@ -32,6 +29,7 @@ MANY_ROWS = 10_000
 class Run:
     per_second: float
     cpu_each: float
+    postgres_cpu_each: float = 0.0
     p50: float = 0.0
     p99: float = 0.0
 
@@ -39,6 +37,24 @@ class Run:
 def cpu_seconds(server):
     """User and system time of the server's own process, from Linux's CPU clock for it."""
     return time.clock_gettime(~server.pid << 3 | 2)
+
+
+def postgres_cpu_seconds(postgres):
+    """Of the postmaster and all its children, both those that have ended and those that live."""
+    pid = (postgres.folder / "data/postmaster.pid").read_text().split()[0]
+
+    def children():
+        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+    while True:
+        living = children()
+        with suppress(FileNotFoundError, ProcessLookupError):
+            stats = [Path(f"/proc/{each}/stat").read_text() for each in (pid, *living)]
+            if children() == living:  # one that ended meanwhile could count twice, or not at all
+                ticks = sum(
+                    int(n) for stat in stats for n in stat.rpartition(")")[2].split()[11:15]
+                )
+                return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def p50_and_p99(samples):
@@ -68,7 +84,7 @@ class Pgbench:
         counted_before = counted() if checked else 0
         ssl = {"PGSSLMODE": "require" if self.tls else "disable", "PGCHANNELBINDING": "disable"}
         with tempfile.TemporaryDirectory() as folder:
-            cpu_before = cpu_seconds(server)
+            cpu_before, postgres_before = cpu_seconds(server), postgres_cpu_seconds(server.postgres)
             report = server.run(
                 "pgbench",
                 "--file=-" if self.script else "--builtin=tpcb-like",
@@ -82,6 +98,7 @@ class Pgbench:
                 timeout=seconds + 60,
             ).stdout
             cpu = cpu_seconds(server) - cpu_before
+            postgres_cpu = postgres_cpu_seconds(server.postgres) - postgres_before
             times = [
                 int(line.split()[2]) / 1e6
                 for log in Path(folder).iterdir()
@@ -91,7 +108,8 @@ class Pgbench:
         if checked and counted() - counted_before < done:
             sys.exit(f"the proxy did not count every query under its route: {self}")
         per_second = float(re.search(r"tps = ([\d.]+)", report)[1])
-        return Run(per_second, cpu / done, *(p50_and_p99(times) if times else ()))
+        percentiles = p50_and_p99(times) if times else ()
+        return Run(per_second, cpu / done, postgres_cpu / done, *percentiles)
 
 
 def select(mode="simple", tagged=False, **options):
