@@ -8,7 +8,14 @@ from mypy_extensions import mypyc_attr
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.fingerprint import Fingerprint
 from pgdeadline.sql.lexer import WATCHED_WORDS
-from pgdeadline.sql.outline import BETWEEN_COMMENTS, Outline, OutlineTree, is_sound, outline_of
+from pgdeadline.sql.outline import (
+    BETWEEN_COMMENTS,
+    UNKNOWN,
+    Outline,
+    OutlineTree,
+    is_sound,
+    outline_of,
+)
 from pgdeadline.sql.statement import Command, Statement
 from pgdeadline.sql.tags import TagReader
 
@@ -61,18 +68,20 @@ class Known:
 
 class KnownTexts:
     def __init__(self) -> None:
-        self._trees: dict[str, OutlineTree[Known]] = {}  # by codec
+        self._trees: dict[str, OutlineTree] = {}  # by codec
+        self._known: list[Known] = []  # by the number of its outline
         self._size = 0
 
     def clear(self) -> None:
-        self._trees, self._size = {}, 0
+        self._trees, self._known, self._size = {}, [], 0
 
     def find(self, text: bytes, dialect: Dialect) -> tuple[Known | None, bytes]:
         """Also the comments that `Known.statement` takes."""
         tree = self._trees.get(dialect.codec)
         if tree is None or len(text) > MAX_KNOWN_TEXT:
             return None, b""
-        return tree.find(text)
+        number, comments = tree.find(text)
+        return None if number == UNKNOWN else self._known[number], comments
 
     def add(
         self, text: bytes, dialect: Dialect, statement: Statement, fingerprint: Fingerprint
@@ -86,7 +95,8 @@ class KnownTexts:
         self._size += size
         untagged = statement.with_tags(None) if _is_plain(outline) else None
         tree = self._trees.setdefault(dialect.codec, OutlineTree())
-        tree.add(outline, Known(fingerprint, untagged))
+        tree.add(outline, len(self._known))
+        self._known.append(Known(fingerprint, untagged))
 
 
 known_texts: Final = KnownTexts()

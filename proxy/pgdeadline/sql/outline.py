@@ -5,7 +5,7 @@ to know a text again.
 """
 
 import re
-from typing import Final, Generic, TypeVar
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
@@ -38,8 +38,7 @@ _DOLLAR: Final = 0x24
 _SLASH: Final = 0x2F
 # 1 for each byte that can go on with a number or a word.
 _GOES_ON: Final = bytes([re.match(rb"[\w$.\x80-\xff]", bytes([n])) is not None for n in range(256)])
-
-Value = TypeVar("Value")
+UNKNOWN: Final = -1
 
 
 def outline_of(text: bytes) -> Outline:
@@ -58,24 +57,24 @@ def is_sound(outline: Outline, dialect: Dialect) -> bool:
 
 
 @mypyc_attr(acyclic=True)  # a collection would take milliseconds over a full cache
-class _Node(Generic[Value]):
+class _Node:
     def __init__(self, text: bytes) -> None:
         self.text = text  # which has to come next
-        self.value: Value | None = None  # if an outline ends there
-        self.by_byte: dict[int, _Node[Value]] | None = None
-        self.by_gap: dict[int, _Node[Value]] | None = None  # by its first byte; numbers are _ZERO
+        self.number = UNKNOWN  # of the outline that ends there
+        self.by_byte: dict[int, _Node] | None = None
+        self.by_gap: dict[int, _Node] | None = None  # by its first byte; numbers are _ZERO
 
 
-class OutlineTree(Generic[Value]):
+class OutlineTree:
     """Finds the outline that a text has, in a few comparisons of whole parts.
 
     It takes something out only where an outline has a gap, so most bytes are never scanned.
     """
 
     def __init__(self) -> None:
-        self._root: _Node[Value] = _Node(b"")
+        self._root = _Node(b"")
 
-    def add(self, outline: Outline, value: Value) -> None:
+    def add(self, outline: Outline, number: int) -> None:
         """The outline must be sound."""
         node = self._root
         for place, part in enumerate(outline):
@@ -84,18 +83,18 @@ class OutlineTree(Generic[Value]):
                 node = gaps.setdefault(_ZERO if part is None else part[0], _Node(b""))
             else:
                 node = _node_after(node, part or b"")
-        node.value = value
+        node.number = number
 
-    def find(self, text: bytes) -> tuple[Value | None, bytes]:
-        """Also what is inside the text's block comments, joined by BETWEEN_COMMENTS."""
+    def find(self, text: bytes) -> tuple[int, bytes]:
+        """Its number, and what is inside the text's block comments, joined by BETWEEN_COMMENTS."""
         node, at, end, comments = self._root, 0, len(text), b""
         while True:
             if node.text:
                 start, at = at, at + len(node.text)
                 if text[start:at] != node.text:
-                    return None, b""
+                    return UNKNOWN, b""
             if at == end:
-                return node.value, comments
+                return node.number, comments
             first, following = text[at], None
             if node.by_gap is not None:
                 is_number = _ZERO <= first <= _ZERO + 9 or first == _DOLLAR
@@ -110,7 +109,7 @@ class OutlineTree(Generic[Value]):
             if following is None and node.by_byte is not None:
                 following = node.by_byte.get(first)
             if following is None:
-                return None, b""
+                return UNKNOWN, b""
             node = following
 
 
@@ -126,18 +125,18 @@ def _end_of_gap(text: bytes, start: int, is_number: bool) -> int:
     return start if match is None else match.end()
 
 
-def _node_after(node: _Node[Value], text: bytes) -> _Node[Value]:
+def _node_after(node: _Node, text: bytes) -> _Node:
     """From the start of a node to the one that ends with this text, which it makes if need be."""
-    if node.value is None and node.by_byte is None and node.by_gap is None:
+    if node.number == UNKNOWN and node.by_byte is None and node.by_gap is None:
         node.text = text
         return node
     while True:
         shared = _shared_length(node.text, text)
         if shared < len(node.text):
-            rest: _Node[Value] = _Node(node.text[shared:])
-            rest.value, rest.by_byte, rest.by_gap = node.value, node.by_byte, node.by_gap
+            rest = _Node(node.text[shared:])
+            rest.number, rest.by_byte, rest.by_gap = node.number, node.by_byte, node.by_gap
             node.text, node.by_byte = text[:shared], {rest.text[0]: rest}
-            node.value = None
+            node.number = UNKNOWN
             node.by_gap = None
         text = text[shared:]
         if not text:
