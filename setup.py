@@ -15,13 +15,14 @@ from setuptools.command.build_ext import build_ext
 
 MYPY = "mypy>=1.20,<2.6"  # 1.20 brought mypyc_attr(acyclic=True)
 SOURCE = Path("proxy/pgdeadline")
+_POLICY = ("bans", "budget", "gate", "policies", "rule", "tenant")
 DATA_PATH = [
     *(
         path
         for part in ("protect", "protocol", "session", "sql")
         for path in sorted(SOURCE.glob(f"{part}/[a-z]*.py"))
     ),
-    *(SOURCE / f"policy/{name}.py" for name in ("budget", "gate", "policies", "rule", "tenant")),
+    *(SOURCE / f"policy/{name}.py" for name in _POLICY),
     SOURCE / "wire/framing.py",
     SOURCE / "wire/large.py",
     SOURCE / "wire/quick.py",

@@ -19,6 +19,7 @@ from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
 
 _UPLOAD_STEP: Final = 1024  # less is SQL of ours, which even a frozen backend's kernel takes
+_now: Final = monotonic  # compiled code would look an imported name up at each call
 
 log = logging.getLogger("pgdeadline")
 
@@ -75,7 +76,7 @@ class Relay:
                 self._trace.from_client(data)
             if not self._closed:
                 self._spoken.add(self)
-            self.session.client_data(data, monotonic())
+            self.session.client_data(data, _now())
             self.flow.note_read(len(data))
             self._act()
         except Exception:
@@ -85,7 +86,7 @@ class Relay:
         try:
             if self._trace is not None:
                 self._trace.from_server(data)
-            self.session.server_data(data, monotonic())
+            self.session.server_data(data, _now())
             self.flow.note_read(len(data))
             self._act()
         except Exception:
@@ -97,7 +98,7 @@ class Relay:
             return
         try:
             self._look_at_server()
-            event(monotonic())
+            event(_now())
             self._act()
         except Exception:
             self._crash()
@@ -170,16 +171,16 @@ class Relay:
             return
         before, self._taken = self._taken, bytes_taken(self._server)
         if self._taken - before >= _UPLOAD_STEP:
-            session.server_took_data(monotonic())
+            session.server_took_data(_now())
         if has_unread_data(self._server):
-            session.server_has_data(monotonic())
+            session.server_has_data(_now())
 
     def _attend(self) -> None:
         session = self.session
         self._look_at_server()
         self.flow.follow_large_messages()
         if self.flow.has_drained_too_much():
-            session.give_up(monotonic())
+            session.give_up(_now())
             self._client.abort()
         if self._trace is not None:
             self._trace.note_hold(session.hold_reason())
@@ -202,7 +203,7 @@ class Relay:
         if self._timer is not None:
             self._timer.cancel()
         self._armed = at
-        delay = at - monotonic()
+        delay = at - _now()
         # uvloop rounds to milliseconds, and would spin on a shorter delay.
         self._timer = self._loop.call_later(max(delay, 0.001) if delay > 0 else 0, self._tick)
 
@@ -235,7 +236,7 @@ class Relay:
     def _crash(self) -> None:
         log.exception("internal error; closing this connection only")
         session = self.session
-        session.crash(monotonic())
+        session.crash(_now())
         final_replies = session.take_for_client()
         if final_replies is not None:
             self.flow.write_to_client(final_replies)

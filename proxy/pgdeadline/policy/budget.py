@@ -2,10 +2,13 @@
 
 from math import inf
 
+from mypy_extensions import mypyc_attr
+
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.sql.statement import Kind, Statement, Tags
 
 
+@mypyc_attr(acyclic=True)
 class Transaction:
     """What earlier statements have said about the transaction that they belong to."""
 
@@ -75,6 +78,7 @@ class Transaction:
             self.blocking_limit = rule.idle_blocking
 
 
+@mypyc_attr(acyclic=True)
 class Budget:
     """A statement's limits: a timeout from its start time, and its transaction's deadline."""
 
@@ -113,6 +117,7 @@ class Budget:
         return start + self.timeout < self.transaction.due
 
 
+@mypyc_attr(acyclic=True)
 class CleanupBudget(Budget):
     """It has no deadline and no lock budget, so its statement always starts."""
 
@@ -125,12 +130,14 @@ class CleanupBudget(Budget):
         return inf
 
 
+@mypyc_attr(acyclic=True)
 class GivingWayBudget(Budget):
     """Nobody asked for its lock budget, so its retries must end with the session's own limits."""
 
     __slots__ = ()
 
 
+@mypyc_attr(acyclic=True)
 class Denial(Budget):
     """It has run out already, so its statement is refused or stopped like any that is overdue."""
 
@@ -159,7 +166,7 @@ def cleanup_budget(
     if timeout == inf:
         return None
     budget = CleanupBudget(rule, Transaction(now))
-    budget.timeout, budget.timeout_source = max(timeout, at_least, rule.floor), source
+    budget.timeout, budget.timeout_source = max(timeout, max(at_least, rule.floor)), source
     return budget
 
 

@@ -32,6 +32,7 @@ class Prepared:
 UNSEEN: Final = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, takes_snapshot=False), b"")
 
 
+@mypyc_attr(acyclic=True)
 class NameChange:
     """A change that the server has yet to make. Only PreparedNames looks inside."""
 

@@ -5,12 +5,11 @@ corrects it. docs/internals.md has the diagram.
 """
 
 from enum import Enum, auto
-from typing import Final
 
 from pgdeadline.protocol.prepared import TEXT_KEPT
 from pgdeadline.protocol.request import Request
 from pgdeadline.sql.statement import Command, Statement
-from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK
+from pgdeadline.wire.framing import IDLE, IN_BLOCK
 
 
 class Block(Enum):
@@ -32,10 +31,6 @@ class Batch(Enum):
     EXECUTED = auto()
     FAILED = auto()  # the server ignores everything up to a Sync
     REFUSED = auto()  # the same for the client, but the server has no batch open
-
-
-_BLOCKS: Final = {IDLE: Block.NONE, IN_BLOCK: Block.OPEN, FAILED: Block.FAILED}
-_ONLY_BEGIN: Final = (Command.BEGIN,)
 
 
 class ServerState:
@@ -95,8 +90,8 @@ class ServerState:
         self._query_in_batch = request.simple and self.has_executed()
         if request.executes or request.binds is not None:
             # A BEGIN adopts what its batch has done so far.
-            lone = request.executes and not self.in_block() and not self.has_work()
-            lone = lone and statement.commands == _ONLY_BEGIN and len(text) < TEXT_KEPT
+            lone = request.executes and statement.is_only(Command.BEGIN) and len(text) < TEXT_KEPT
+            lone = lone and not self.in_block() and not self.has_work()
             self._lone_begin = text if lone else b""
         if not request.synced:
             self._batch = self._batch_after(request)
@@ -142,7 +137,8 @@ class ServerState:
         if self._query_in_batch and self._block is Block.NONE and status == IN_BLOCK:
             self._batch = Batch.EXECUTED  # Postgres 18 leaves it for the next Sync to commit
         else:
-            self._block = _BLOCKS[status]
+            is_open = status == IN_BLOCK
+            self._block = Block.OPEN if is_open else Block.NONE if status == IDLE else Block.FAILED
 
     def _batch_after(self, request: Request) -> Batch:
         if request.executes:

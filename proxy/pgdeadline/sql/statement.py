@@ -45,59 +45,131 @@ class Value(Enum):
 
 
 @mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)  # the __init__ that it writes would not be compiled
 class Tags:
-    deadline: float | None = None  # Unix time in seconds
-    timeout: float | None = None  # seconds; zero or less has expired
-    lock_timeout: float | None = None
-    transaction_timeout: float | None = None  # a `timeout` that sits on BEGIN
-    transaction_lock_timeout: float | None = None  # a `lock_timeout` that sits on BEGIN
-    route: str | None = None  # the `route` tag, else `controller#action`
-    tenant: str | None = None
-    request_id: str | None = None
-    traceparent: str | None = None
-    problem: str | None = None  # why a value was dropped, worded for the client's WARNING
+    deadline: float | None  # Unix time in seconds
+    timeout: float | None  # seconds; zero or less has expired
+    lock_timeout: float | None
+    transaction_timeout: float | None  # a `timeout` that sits on BEGIN
+    transaction_lock_timeout: float | None  # a `lock_timeout` that sits on BEGIN
+    route: str | None  # the `route` tag, else `controller#action`
+    tenant: str | None
+    request_id: str | None
+    traceparent: str | None
+    problem: str | None  # why a value was dropped, worded for the client's WARNING
+
+    def __init__(
+        self,
+        deadline: float | None = None,
+        timeout: float | None = None,
+        lock_timeout: float | None = None,
+        transaction_timeout: float | None = None,
+        transaction_lock_timeout: float | None = None,
+        route: str | None = None,
+        tenant: str | None = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
+        problem: str | None = None,
+    ) -> None:
+        self.deadline = deadline
+        self.timeout = timeout
+        self.lock_timeout = lock_timeout
+        self.transaction_timeout = transaction_timeout
+        self.transaction_lock_timeout = transaction_lock_timeout
+        self.route = route
+        self.tenant = tenant
+        self.request_id = request_id
+        self.traceparent = traceparent
+        self.problem = problem
 
 
 @mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)  # the __init__ that it writes would not be compiled
 class Statement:
     """Shared between sessions and never changed. It holds none of the text."""
 
     kind: Kind
     set_local: SetLocal
-    tags: Tags | None = None
+    tags: Tags | None
     # The first 16 commands; empty commands are left out.
-    commands: tuple[Command, ...] = (Command.OTHER,)
+    commands: tuple[Command, ...]
     # Whether a transaction block is open after it succeeds; None if that does not change.
-    in_block_after: bool | None = None
+    in_block_after: bool | None
     # It holds a COMMIT or ROLLBACK, with AND CHAIN or without.
-    ends_transaction: bool = False
+    ends_transaction: bool
     # It holds a COMMIT or COMMIT PREPARED.
-    commits: bool = False
+    commits: bool
     # An error can leave work committed: CALL, DO, CONCURRENTLY, a COMMIT among other commands.
-    commits_midway: bool = False
+    commits_midway: bool
     # Its first act is to take a snapshot, so one taken just ahead of it changes nothing.
-    takes_snapshot: bool = True
+    takes_snapshot: bool
     # CREATE TABLE AS or a materialized view, whose query can draw from a sequence and then wait.
-    stores_query: bool = False
-    changes_schema: bool = False  # it holds DDL that may need a strong lock
-    copy_in: bool = False  # it holds a COPY FROM STDIN
+    stores_query: bool
+    changes_schema: bool  # it holds DDL that may need a strong lock
+    copy_in: bool  # it holds a COPY FROM STDIN
     # It sets or resets client_encoding or standard_conforming_strings.
-    changes_dialect: bool = False
-    timeout_set: Value | None = None  # statement_timeout, for the session
+    changes_dialect: bool
+    timeout_set: Value | None  # statement_timeout, for the session
     # The same for SET LOCAL and set_config(.., true). It comes after `timeout_set`, which
     # overrides any earlier local value.
-    timeout_set_locally: Value | None = None
-    idle_set: Value | None = None  # idle_in_transaction_session_timeout
-    idle_set_locally: Value | None = None
-    set_at: int = -1  # the index of the last command that sets either
+    timeout_set_locally: Value | None
+    idle_set: Value | None  # idle_in_transaction_session_timeout
+    idle_set_locally: Value | None
+    set_at: int  # the index of the last command that sets either
     # Names of SQL-level prepared statements, folded and cut as Postgres does.
-    prepares: tuple[bytes, ...] = ()
-    executes: tuple[bytes, ...] = ()
-    deallocates: tuple[bytes, ...] = ()  # b"" stands for DEALLOCATE ALL and DISCARD ALL
+    prepares: tuple[bytes, ...]
+    executes: tuple[bytes, ...]
+    deallocates: tuple[bytes, ...]  # b"" stands for DEALLOCATE ALL and DISCARD ALL
     # All it does is give up what outlives a rollback, so it may run even after an idle rollback.
-    only_releases: bool = False
+    only_releases: bool
+
+    def __init__(
+        self,
+        kind: Kind,
+        set_local: SetLocal,
+        tags: Tags | None = None,
+        commands: tuple[Command, ...] = (Command.OTHER,),
+        in_block_after: bool | None = None,
+        ends_transaction: bool = False,
+        commits: bool = False,
+        commits_midway: bool = False,
+        takes_snapshot: bool = True,
+        stores_query: bool = False,
+        changes_schema: bool = False,
+        copy_in: bool = False,
+        changes_dialect: bool = False,
+        timeout_set: Value | None = None,
+        timeout_set_locally: Value | None = None,
+        idle_set: Value | None = None,
+        idle_set_locally: Value | None = None,
+        set_at: int = -1,
+        prepares: tuple[bytes, ...] = (),
+        executes: tuple[bytes, ...] = (),
+        deallocates: tuple[bytes, ...] = (),
+        only_releases: bool = False,
+    ) -> None:
+        self.kind = kind
+        self.set_local = set_local
+        self.tags = tags
+        self.commands = commands
+        self.in_block_after = in_block_after
+        self.ends_transaction = ends_transaction
+        self.commits = commits
+        self.commits_midway = commits_midway
+        self.takes_snapshot = takes_snapshot
+        self.stores_query = stores_query
+        self.changes_schema = changes_schema
+        self.copy_in = copy_in
+        self.changes_dialect = changes_dialect
+        self.timeout_set = timeout_set
+        self.timeout_set_locally = timeout_set_locally
+        self.idle_set = idle_set
+        self.idle_set_locally = idle_set_locally
+        self.set_at = set_at
+        self.prepares = prepares
+        self.executes = executes
+        self.deallocates = deallocates
+        self.only_releases = only_releases
 
     def with_tags(self, tags: Tags | None) -> "Statement":
         """Copied by hand, as dataclasses.replace would take longer than a whole statement."""
@@ -114,6 +186,9 @@ class Statement:
 
     def first_command(self) -> Command | None:
         return self.commands[0] if self.commands else None
+
+    def is_only(self, command: Command) -> bool:
+        return len(self.commands) == 1 and self.commands[0] is command
 
     def controls_transaction(self) -> bool:
         """Whether it begins or ends a transaction block, or may recover one that has failed."""

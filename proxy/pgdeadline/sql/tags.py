@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Final
 from urllib.parse import unquote
 
+from mypy_extensions import mypyc_attr
+
 from pgdeadline.durations import parse_duration
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import MAX_COMMENT
@@ -152,6 +154,7 @@ def _smaller(a: float | None, b: float | None) -> float | None:
     return b if a is None or (b is not None and b < a) else a
 
 
+@mypyc_attr(acyclic=True)
 class TagReader:
     """Gathers the tags of one text. The smallest limit wins, and the first of each name."""
 
