@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from time import monotonic
 
 from pgdeadline.net.cancel import Canceller, Outcome
-from pgdeadline.net.storm import Waiting, settle
+from pgdeadline.net.storm import Login, Waiting, settle
 from pgdeadline.net.upstream import Destination
 from pgdeadline.session.bulk_cancel import UNIX_SOCKET
 from pgdeadline.session.ending import End
@@ -29,7 +29,6 @@ class SessionCancels:
         self._report = report
         self._spawn = spawn
         self._follow_timer = follow_timer
-        self._login = (destination.address, session.account()[0])
         own_end = server.get_extra_info("sockname")
         self._port = own_end[1] if isinstance(own_end, tuple) else UNIX_SOCKET
         self._cancelling = False
@@ -52,6 +51,9 @@ class SessionCancels:
         ended = end is End.CLOSE and not self._session.has_lost_link()
         self._settle([] if ended else None)
 
+    def _login(self) -> Login:
+        return self._destination.address, self._session.server(), self._session.account()[0]
+
     def _settle(self, signalled: list[int] | None) -> None:
         settle(self._taken, signalled)
         self._taken = []
@@ -59,15 +61,14 @@ class SessionCancels:
     def _send_bulk(self, now: float) -> None:
         session = self._session
         if session.is_free_for_bulk():
-            if session.can_send_bulk() and self._canceller.storms.is_on(self._login):
-                self._taken = self._canceller.storms.take(self._login)
+            if session.can_send_bulk() and self._canceller.storms.is_on(self._login()):
+                self._taken = self._canceller.storms.take(self._login())
             session.send_bulk([waiting.victim for waiting in self._taken], now)
 
     async def _cancel(self) -> None:
         session, in_bulk = self._session, None
         if not (self._missed or session.is_pooled()):
-            victim = (session.backend_pid(), self._port)
-            in_bulk = Waiting(self._login, victim, self._cancel_leaves)
+            in_bulk = Waiting(self._login(), session.as_victim(self._port), self._cancel_leaves)
         outcome = await self._canceller.cancel(
             self._destination,
             session.key(),
@@ -89,7 +90,7 @@ class SessionCancels:
 
     def _cancel_leaves(self) -> bool:
         leaves = self._session.cancel_leaves(monotonic())
-        if leaves and self._canceller.storms.is_on(self._login):
+        if leaves and self._canceller.storms.is_on(self._login()):
             self._session.offer_for_bulk()
         self._follow_timer()  # the wait for the server begins
         return leaves

@@ -18,7 +18,7 @@ from pgdeadline.session.bulk_cancel import Victim
 STORM: Final = 32  # fewer than this are soon through the queue
 MAX_AT_ONCE: Final = 5000
 
-Login = tuple[Address, str]  # the server and the user
+Login = tuple[Address, int, str]  # the address, `Session.server` and the user
 
 
 @dataclass(slots=True, eq=False)

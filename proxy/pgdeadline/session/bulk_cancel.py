@@ -9,30 +9,42 @@ from typing import Final
 
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.session.execution import Execution
+from pgdeadline.session.limit_sql import SERVER, microseconds
 from pgdeadline.wire import quick
 
 # A role's default of SERIALIZABLE DEFERRABLE could have the SELECT wait for those it is to stop.
 # So could a lock on a catalog, which holds up no CancelRequest. No session has a tighter limit.
 BEGIN: Final = Sql((b"BEGIN ISOLATION LEVEL READ COMMITTED", b"SET LOCAL lock_timeout=1"))
 ROLLBACK: Final = Sql((b"ROLLBACK",))
-# A process id alone could name another's backend: a pooler makes them up, and one address can lead
-# to several servers. The address and port that a backend sees its client at cannot.
+# A process id alone could name another's backend: a pooler makes them up, one address can lead to
+# several servers, and a server uses them again. So each comes with a proof.
+_PROOF: Final = b"(%b::int8[])[pg_catalog.array_position(%b::int4[],pid)]"
 _SELECT: Final = (
     b"SELECT pg_catalog.string_agg(pid::text,',') FILTER(WHERE pg_catalog.pg_cancel_backend(pid))"
     b" FROM pg_catalog.pg_stat_activity"
-    b" WHERE pid::text||':'||client_port::text"
-    b" IN(SELECT pg_catalog.unnest(pg_catalog.string_to_array(%b,',')))"
-    b" AND client_addr IS NOT DISTINCT FROM pg_catalog.inet_client_addr()"
-    b" AND usename=current_user AND state='active' AND pg_catalog.pg_backend_pid()=%b",
+    b" WHERE usename=current_user AND state='active' AND pg_catalog.pg_backend_pid()=%b AND "
+)
+# Ours had this pid on this server when it was asked, so no other that is as old can have it.
+_BY_AGE: Final = (
+    _SELECT + microseconds(b"backend_start") + b"<=" + _PROOF + b" AND " + SERVER + b"=%b",
+)
+# For a session that has asked nothing. A balancer changes the port, and then this finds no backend.
+_BY_PORT: Final = (
+    _SELECT + b"client_addr IS NOT DISTINCT FROM pg_catalog.inet_client_addr()"
+    b" AND client_port=" + _PROOF,
 )
 UNIX_SOCKET: Final = -1  # the client_port of a backend that is reached over one
 
-Victim = tuple[int, int]  # a backend's process id, and the port of our end of its connection
+# A backend's process id, and when it was asked or else the port of our end of its connection.
+Victim = tuple[int, int]
 
 
-def select(victims: list[Victim], own_pid: int) -> Sql:
-    """Its row lists the backends that it signalled."""
-    return Sql(_SELECT, (b",".join([b"%d:%d" % victim for victim in victims]), b"%d" % own_pid))
+def select(victims: list[Victim], own_pid: int, server: int) -> Sql:
+    """All have the same `Backend.server`. Its row lists the backends that it signalled."""
+    pids = b"{%b}" % b",".join([b"%d" % victim[0] for victim in victims])
+    proofs = b"{%b}" % b",".join([b"%d" % victim[1] for victim in victims])
+    values = (b"%d" % own_pid, proofs, pids)
+    return Sql(_BY_AGE, (*values, b"%d" % server)) if server else Sql(_BY_PORT, values)
 
 
 class Phase(Enum):

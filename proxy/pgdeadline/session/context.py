@@ -23,6 +23,7 @@ class UpstreamTraits:
 
     def __init__(self) -> None:
         self._makes_up_keys = False
+        self._passes_on_pids = True
         self._flush_honoured_at = inf  # for the first time
         self._allows_blocks = True
         self._answers_reservations = False
@@ -31,6 +32,10 @@ class UpstreamTraits:
 
     def is_known_to_honour_flush(self) -> bool:
         return self._flush_honoured_at < inf
+
+    def passes_on_pids(self) -> bool:
+        """Where one key was not its backend's, another that is may be so by chance."""
+        return self._passes_on_pids
 
     def allows_blocks(self) -> bool:
         return self._allows_blocks
@@ -62,6 +67,9 @@ class UpstreamTraits:
 
     def note_statement_pooling(self) -> None:
         self._allows_blocks = False
+
+    def note_other_pid(self) -> None:
+        self._passes_on_pids = False
 
     def note_key(self, pid: int) -> bool:
         """Whether it makes up keys. One in a thousand of those looks real, so we remember."""
@@ -95,6 +103,7 @@ class Backend:
         self.upstream: Final = upstream
         self._pooled = upstream.note_key(self.pid)
         self._has_compared_pid = False
+        self._server = self._asked_at = 0
 
     def is_pooled(self) -> bool:
         return self._pooled
@@ -107,7 +116,20 @@ class Backend:
         """A pooler that numbers its clients looks like Postgres until the pids are compared."""
         return self._has_compared_pid and not self._pooled
 
-    def note_real_pid(self, pid: bytes) -> None:
-        """What pg_backend_pid() gave."""
-        self._pooled |= pid != b"%d" % self.pid
+    def server(self) -> int:
+        """When its postmaster started, which tells it from others at one address. 0 if unknown."""
+        return self._server if self.upstream.passes_on_pids() else 0
+
+    def asked_at(self) -> int:
+        """By that server's clock."""
+        return self._asked_at
+
+    def note_identity(self, columns: list[bytes | None]) -> None:
+        """What pg_backend_pid() gave, then the server, and the time there."""
         self._has_compared_pid = True
+        if columns[0] != b"%d" % self.pid:
+            self._pooled = True
+            self.upstream.note_other_pid()
+        numbers = [int(each) for each in columns[1:] if each and each.isdigit() and len(each) < 19]
+        if len(numbers) == 2:
+            self._server, self._asked_at = numbers[0], numbers[1]

@@ -96,6 +96,8 @@ class TimeoutInjector:
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
+            if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):
+                return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
             return self._leave_as_is()
         if self._may_select(job) and self._method is Method.UNKNOWN:
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
@@ -158,8 +160,9 @@ class TimeoutInjector:
         values = [_columns(row, 1)[0] for row in rows]
         if question is Purpose.ASK_PRIVILEGE:
             self._method = Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL
-            for pid in _columns(rows[0], 1)[1:2] if rows else []:
-                self._backend.note_real_pid(pid or b"")
+            identity = _columns(rows[0], 1)[1:] if rows else []
+            if identity:
+                self._backend.note_identity(identity)
             return
         try:
             statement, lock = [limit_sql.read_setting(value) for value in values]
@@ -206,6 +209,18 @@ class TimeoutInjector:
         """A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects."""
         alone = not self._state.in_block() and len(job.statement.commands) <= 1
         return job.statement.takes_snapshot or self._has_snapshot or alone
+
+    def _may_identify(self, job: Job) -> bool:
+        """Only a cancel can stop it, and one in bulk needs to know the backend."""
+        backend, budget = self._backend, job.budget
+        return (
+            budget is not None
+            and budget.rule.set_local
+            and job.request.executes
+            and Command.OTHER in job.statement.commands
+            and not (backend.is_pooled() or backend.replication)
+            and not (self._state.in_block() or self._state.has_work())
+        )
 
     def _may_go_unanswered(self, job: Job) -> bool:
         """Whether the next statement may have to be sent before the row of our SELECT has come."""

@@ -34,13 +34,22 @@ _BEGIN: Final = (b"BEGIN",)
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
 _LONG_QUERY: Final = 64 << 10
 SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+
+
+def microseconds(timestamp: bytes) -> bytes:
+    """SQL for a number that no DateStyle or TimeZone changes."""
+    return b"(pg_catalog.date_part('epoch',%b)*1000000)::int8" % timestamp
+
+
+SERVER: Final = microseconds(b"pg_catalog.pg_postmaster_start_time()")
+_IDENTITY: Final = b"pg_catalog.pg_backend_pid(),%b,%b" % (SERVER, microseconds(b"pg_catalog.now()"))
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = Sql(
     (
         b"SELECT pg_catalog.has_function_privilege("
         b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
-        b"pg_catalog.pg_backend_pid()" + _NO_PLAIN_READ,
+        + _IDENTITY + _NO_PLAIN_READ,
     )
 )
 

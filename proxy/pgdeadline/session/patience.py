@@ -27,10 +27,11 @@ class Patience:
     def is_used_up(self, now: float) -> bool:
         return min(now, self._paused_at) >= self._all_ends
 
-    def ends_at(self, rolling_back: bool, cancel_in_flight: bool) -> float:
+    def ends_at(self, is_busy: bool, cancel_in_flight: bool) -> float:
+        """`is_busy`: the server has a good reason for its silence."""
         if self._paused_at != inf:
             return inf
-        at = self._all_ends if rolling_back else self._silence_ends
+        at = self._all_ends if is_busy else self._silence_ends
         return max(at, self._cancel_ends) if cancel_in_flight else at
 
     def start(self, now: float, commits: bool) -> None:

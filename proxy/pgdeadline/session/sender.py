@@ -254,7 +254,8 @@ class Sender:
         if self._state.in_block():
             self.roll_back_bulk(execution)
         self._send_alone(execution, bulk_cancel.BEGIN, purpose, False)
-        self._send_alone(execution, bulk_cancel.select(victims, self._backend.pid), purpose, False)
+        select = bulk_cancel.select(victims, self._backend.pid, self._backend.server())
+        self._send_alone(execution, select, purpose, False)
         self._send_alone(execution, bulk_cancel.ROLLBACK, purpose, True)
         self._watchdog.expect_quick_answer(now)
         self._watchdog.note_heard(now)  # it has only just answered, and a storm makes it slow

@@ -374,6 +374,14 @@ class Session:
     def key(self) -> bytes:
         return self._backend.key
 
+    def server(self) -> int:
+        """Only sessions that agree in this can cancel for each other."""
+        return self._backend.server()
+
+    def as_victim(self, own_port: int) -> Victim:
+        backend = self._backend
+        return backend.pid, backend.asked_at() if backend.server() else own_port
+
     def backend_pid(self) -> int:
         return self._backend.pid
 

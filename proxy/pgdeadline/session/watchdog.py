@@ -106,7 +106,7 @@ class Watchdog:
         if not self._patience.is_started():
             return inf
         at = self._patience.ends_at(
-            self._rolling_back and self._execution is not None,
+            (self._rolling_back and self._execution is not None) or self._may_be_queued(),
             self._cancel is Cancel.IN_FLIGHT,
         )
         return max(at, self._limit_fires_at + self._context.give_up_after) if patient else at
@@ -271,6 +271,17 @@ class Watchdog:
                 full = job.full_budget if job.short_timeout < inf else None
                 full_due = due if full is None else started + full.left(started, started)
                 self._cancel_at = max(due, full_due) + self._context.cancel_grace
+
+    def _may_be_queued(self) -> bool:
+        """It went to a pooler with no reservation, and that pooler is alive: it answers cancels."""
+        execution = self._execution
+        return (
+            execution is not None
+            and execution.job.is_revised
+            and not execution.was_in_block
+            and self._backend.is_pooled()
+            and (self._cancels > 1 or self.cancels_landed() > 0)
+        )
 
     def _is_uploaded(self, execution: Execution) -> bool:
         last = self._queue.last()
