@@ -38,7 +38,8 @@ def budget(rig):
 
 
 def may_be_retried(rig):
-    rig.query(TIMED + WORK)
+    for _ in range(2):  # so that no question is left to ask
+        rig.query(TIMED + WORK)
     rig.send(extended(DDL) + extended(WORK) + SYNC)
 
 

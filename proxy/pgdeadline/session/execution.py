@@ -24,6 +24,8 @@ class Purpose(Enum):
     ASK_PRIVILEGE = auto()  # may we call set_config?
     SHOW_LIMITS = auto()
     SET_LIMITS = auto()  # also puts the session's own back
+    FIND_LEAK = auto()  # has a function made a limit of ours the session's?
+    MEND_LEAK = auto()
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
     SYNC = auto()  # has the server send the replies that we are waiting for

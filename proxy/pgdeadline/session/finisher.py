@@ -181,6 +181,7 @@ class Finisher:
         else:
             self._reporter.count(job, execution.outcome, started, now)
         self._sender.note_finished(job)
+        self._injector.note_finished(job, execution.limits())
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
@@ -188,8 +189,10 @@ class Finisher:
             succeeded or execution.status or self._state.in_block()
         ):
             undone = was_failed and statement.first_command() is not Command.ROLLBACK
-            self._budgets.note_transaction_end(
-                succeeded and not (undone or self._aborted.is_open())
+            kept = succeeded and not (undone or self._aborted.is_open())
+            self._budgets.note_transaction_end(kept)
+            self._injector.note_transaction_end(
+                kept and statement.first_command() is not Command.ROLLBACK
             )
         if job.request.executes and (statement.prepares or statement.deallocates):
             self._names.note_sql(statement, job.text, succeeded)

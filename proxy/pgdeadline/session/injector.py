@@ -24,6 +24,7 @@ from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
 from pgdeadline.session.job import Job
+from pgdeadline.session.leaks import Leaks, may_set_limit
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
 from pgdeadline.sql.statement import Command, Kind, SetLocal
 from pgdeadline.wire import quick
@@ -48,6 +49,8 @@ class TimeoutInjector:
         self._method = Method.UNKNOWN
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
+        self._leaks = Leaks()
+        self._mend: Sql | None = None  # for a leak that has been found
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
@@ -60,7 +63,7 @@ class TimeoutInjector:
 
     def is_ours(self, which: int, limits: Limits) -> bool:
         """Whether the STATEMENT or LOCK limit that we asked for is stricter than the session's."""
-        return limits[which] != 0 and not 0 < self._own[which] <= limits[which]
+        return limit_sql.is_tighter(which, limits, self._own)
 
     def own_timeout(self) -> float:
         """The session's statement_timeout, in seconds."""
@@ -79,6 +82,10 @@ class TimeoutInjector:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
         state, statement, budget = self._state, job.statement, job.budget
         first = statement.first_command()
+        if (self._leaks.wants_check() or self._mend is not None) and self._may_check(job):
+            if self._mend is None:
+                return _question(limit_sql.SHOW, Purpose.FIND_LEAK)
+            return _question(self._mend, Purpose.MEND_LEAK)
         if (
             (budget is None and self._applied == NO_LIMITS and not job.application_name)
             or state.block() is Block.FAILED
@@ -137,6 +144,22 @@ class TimeoutInjector:
             if injection.compares:
                 self._unread_rows += 1
                 self._has_snapshot = True
+        elif injection.purpose is Purpose.MEND_LEAK:
+            self._mend = None
+
+    def note_finished(self, job: Job, limits: Limits) -> None:
+        stats = job.stats
+        if limits != NO_LIMITS:
+            # A pooler's next backend is not the one to mend.
+            mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
+            if mendable and stats is not None and job.request.executes:
+                self._leaks.note_run(limits, self._own, stats)
+        elif may_set_limit(job):
+            self._leaks.forget()
+            self._mend = None
+
+    def note_transaction_end(self, committed: bool) -> None:
+        self._leaks.note_transaction_end(committed)
 
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
@@ -150,10 +173,13 @@ class TimeoutInjector:
         """Takes the row of our SELECT. Raises ProtocolError."""
         columns = _columns(row, 2)
         self._unread_rows = max(0, self._unread_rows - 1)
-        self._own = (
+        own = (
             self._own_value(STATEMENT, columns[0], kept),
             self._own_value(LOCK, columns[1], kept),
         )
+        if own != self._own:
+            self._own = own
+            self._leaks.note_changed(own)
 
     def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""
@@ -164,10 +190,18 @@ class TimeoutInjector:
             if identity:
                 self._backend.note_identity(identity)
             return
+        if question is Purpose.MEND_LEAK:
+            return
         try:
             statement, lock = [limit_sql.read_setting(value) for value in values]
         except (ValueError, ProtocolError):
             self._method = Method.NONE
+            self._leaks.forget()
+            return
+        if question is Purpose.FIND_LEAK:
+            self._own = self._leaks.check((statement, lock))
+            if self._own != (statement, lock):
+                self._mend = limit_sql.mend(self._own, (statement, lock))
             return
         self._shown = (statement, lock)
         self._own = (
@@ -209,6 +243,16 @@ class TimeoutInjector:
         """A snapshot taken too early breaks SET TRANSACTION, and changes what a LOCK protects."""
         alone = not self._state.in_block() and len(job.statement.commands) <= 1
         return job.statement.takes_snapshot or self._has_snapshot or alone
+
+    def _may_check(self, job: Job) -> bool:
+        """Only between transactions, where no rollback could undo the mending."""
+        state = self._state
+        return not (
+            state.in_block()
+            or state.is_batch_open()
+            or job.statement is NO_STATEMENT
+            or job.observe_only
+        )
 
     def _may_identify(self, job: Job) -> bool:
         """Only a cancel can stop it, and one in bulk needs to know the backend."""

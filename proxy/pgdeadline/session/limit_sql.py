@@ -34,6 +34,11 @@ _BEGIN: Final = (b"BEGIN",)
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
 _LONG_QUERY: Final = 64 << 10
 SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+_MEND: Final = (
+    b"SELECT pg_catalog.set_config(name,own,false) FROM pg_catalog.pg_settings"
+    b" JOIN(VALUES('statement_timeout',%b),('lock_timeout',%b))AS mended(name,own)USING(name)"
+    b" WHERE own<>'' AND source='session'",
+)
 
 
 def microseconds(timestamp: bytes) -> bytes:
@@ -117,6 +122,16 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
         if values[which] != shown[which]
     ]
     return Sql(begin + tuple(commands)) if commands else None
+
+
+def mend(own: Limits, leaked: Limits) -> Sql:
+    """For the session. A value that a reload of the server's configuration gave is left alone."""
+    values = [b"%d" % own[which] if own[which] != leaked[which] else b"" for which in range(2)]
+    return Sql(_MEND, tuple(values))
+
+
+def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
+    return limits[which] != 0 and not 0 < own[which] <= limits[which]
 
 
 def milliseconds(seconds: float) -> int:

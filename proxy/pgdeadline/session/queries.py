@@ -27,6 +27,7 @@ class QueryStats:
         self.would_stop = 0
         self.running = 0
         self.most_running = 0
+        self.leak_checks_owed = 1  # see leaks.py
         # Calls, which fade like `recent`.
         self.senders: dict[Sender, float] = {}
         self.routes: dict[str, float] = {}
