@@ -18,6 +18,11 @@ CREATE FUNCTION run(command text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXEC
 CREATE FUNCTION broken() RETURNS void LANGUAGE plpgsql AS $$ BEGIN PERFORM nope; END $$;
 CREATE FUNCTION tighten() RETURNS void LANGUAGE plpgsql
     AS $$ BEGIN SET statement_timeout = '7s'; SET lock_timeout = '3s'; END $$;
+CREATE FUNCTION unhurried(name text, really bool) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE saved text := current_setting(name);
+BEGIN
+    IF really THEN PERFORM set_config(name, '1h', false), set_config(name, saved, false); END IF;
+END $$;
 CREATE FUNCTION stubborn() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     BEGIN PERFORM pg_sleep(30); EXCEPTION WHEN query_canceled THEN NULL; END;
     PERFORM pg_sleep(30);

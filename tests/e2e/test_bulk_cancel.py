@@ -25,11 +25,11 @@ USER = "scram_user"
 class Lender:
     """A Session on a real connection, whose clock stands still."""
 
-    def __init__(self, server, pid=None):
+    def __init__(self, server, pid=None, upstream=None):
         self.server = server
         login = Login(Startup.read(wire.startup(user=USER)), False, True)
         login.key = (pid or server.pid).to_bytes(4) + server.key
-        self.session = Session(Context(), login, UpstreamTraits())
+        self.session = Session(Context(), login, upstream or UpstreamTraits())
 
     def carry(self):
         """Until the server owes nothing. Returns what the client got."""
@@ -94,6 +94,42 @@ def test_only_the_named_backends_are_cancelled(postgres, connect, sleeper, unix)
     assert lender.session.take_signalled() == [named.pid]
     assert named.until().sqlstates == ["57014"]
     assert all(each.is_silent(0.03) for each in (bystander, same_pid, other_role))
+
+
+def identified(server, **how):
+    """It has had a statement that only a cancel could have stopped."""
+    lender = Lender(server, **how)
+    assert not lender.ask(wire.query(timeout("5s") + "DO 'BEGIN END'")).errors
+    return lender
+
+
+def asleep(postgres, lender, servers):
+    lender.server.send(wire.query(SLEEP))
+    wait_running(postgres, lender.server.pid)
+    servers.callback(postgres.sql, "SELECT pg_terminate_backend(%s)", [lender.server.pid])
+    return lender.session.as_victim(own_port=1)  # as behind a balancer
+
+
+def test_a_backend_that_has_been_asked_is_known_by_its_age(postgres, connect, servers):
+    lender = identified(connect(TimeZone="America/Lima"))
+    named = identified(connect(DateStyle="German", TimeZone="Asia/Tokyo", extra_float_digits="-9"))
+    younger, bystander = identified(connect()), identified(connect())
+    pid, asked_at = asleep(postgres, named, servers)
+    reused_pid = asleep(postgres, younger, servers)[0]
+    asleep(postgres, bystander, servers)
+    assert lender.session.server() == named.session.server() != 0
+    lender.send_bulk((pid, asked_at), (reused_pid, asked_at))
+    lender.carry()
+    assert lender.session.take_signalled() == [pid]
+    assert named.server.until().sqlstates == ["57014"]
+    assert younger.server.is_silent(0.03) and bystander.server.is_silent(0)
+
+
+def test_one_key_that_is_not_its_backends_discredits_the_others(connect):
+    upstream, server = UpstreamTraits(), connect()
+    by_chance = identified(connect(), upstream=upstream)
+    identified(server, pid=server.pid + 1, upstream=upstream)
+    assert by_chance.session.server() == 0
 
 
 def test_a_made_up_key_cancels_nothing(connect, sleeper):
@@ -211,7 +247,7 @@ def test_only_a_backend_that_has_ended_is_known_to_signal_no_more(connect, fatal
     session, storms = Lender(connect()).session, Storms()
 
     async def outcomes():
-        waiting = [Waiting(("here", USER), (pid, 1), lambda: True) for pid in range(STORM)]
+        waiting = [Waiting(("here", 0, USER), (pid, 1), lambda: True) for pid in range(STORM)]
         cancels = SessionCancels(
             SimpleNamespace(storms=storms), session, SimpleNamespace(address="here"),
             asyncio.Transport(), lambda event: event(0), None, None,

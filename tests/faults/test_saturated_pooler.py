@@ -1,14 +1,17 @@
 """A pooler's queue is where deadlines run out first. That costs nobody a connection."""
 
+import os
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.helpers import CANCEL_MESSAGE, assert_timed_out, deadline_in, takes, timeout
+from tests.e2e.helpers import CANCEL_MESSAGE, SLEEP, assert_timed_out, deadline_in, takes, timeout
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
+from tests.support.wait import wait_until
 from tests.support.wire import FLUSH, SYNC, bind, execute, extended, parse, query
 
 FLIGHTS = {
@@ -94,6 +97,25 @@ def test_a_client_can_cancel_a_timed_statement_that_is_queued(pool_of, log_in, d
     assert client.until().error["M"] == CANCEL_MESSAGE
     holder.run("COMMIT")
     assert (client.value("SELECT 1"), draws()) == ("1", 0)
+
+
+def test_a_reload_that_stops_a_queued_statement_keeps_its_connection(
+    server, servers, log_in, tmp_path
+):
+    pooler = servers.enter_context(PgBouncer(server, "transaction", 1))
+    policy = tmp_path / "default.toml"
+    policy.write_text("")
+    proxy = servers.enter_context(Proxy(pooler, "--give-up-after", "200ms", "--policies", tmp_path))
+    holder, client = log_in(pooler), log_in(proxy)
+    holder.run("BEGIN")
+    client.send(query(SLEEP))
+    assert client.is_silent(0.05)
+    policy.write_text('[budget]\nmax = "10ms"\n')
+    os.kill(proxy.pid, signal.SIGHUP)
+    wait_until(lambda: proxy.metrics().total("pgdeadline_cancels_sent_total") >= 6)
+    holder.run("COMMIT")
+    assert_timed_out(client.until())
+    assert client.query("").status == "I"
 
 
 def test_several_times_its_capacity_loses_no_connection(pool_of, server, log_in, table):

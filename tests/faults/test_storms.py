@@ -48,9 +48,15 @@ def test_a_thousand_calls_reach_one_deadline(roomy, servers, start_proxy):
     assert_stopped_and_kept(clients)
 
 
-@pytest.mark.parametrize("leave", [False, True], ids=["deadline", "clients leave"])
-def test_a_storm_does_not_flood_postgres_with_connections(roomy, servers, start_proxy, leave):
-    link = servers.enter_context(SlowLink(roomy, round_trip=0.02, source=crowd.FAR_SIDE))
+@pytest.mark.parametrize(
+    ("leave", "source"),
+    [(False, None), (True, crowd.FAR_SIDE)],
+    ids=["deadline behind a balancer", "clients leave"],
+)
+def test_a_storm_does_not_flood_postgres_with_connections(
+    roomy, servers, start_proxy, leave, source
+):
+    link = servers.enter_context(SlowLink(roomy, round_trip=0.02, source=source))
     proxy = start_proxy(link.url(sslmode="disable"))
     bystanders, clients = (crowd.log_in_many(servers, proxy, count) for count in (20, 600))
     crowd.call(bystanders)
@@ -68,6 +74,23 @@ def test_a_storm_does_not_flood_postgres_with_connections(roomy, servers, start_
     for client in bystanders:
         client.close()
     crowd.wait_for_sleepers(roomy, 0)
+
+
+def test_each_server_behind_one_address_gets_its_own_bulk(roomy, servers):
+    """A CancelRequest reaches only the server that the balancer has turned to."""
+    other = servers.enter_context(crowd.roomy_server(VERSIONS[0]))
+    link = servers.enter_context(SlowLink(roomy, round_trip=0.02))
+    proxy = servers.enter_context(RiggedProxy(link, prelude=ONE_AT_A_TIME))
+    first = crowd.log_in_many(servers, proxy, 60)
+    link.postgres = other
+    second, bystanders = (crowd.log_in_many(servers, proxy, count) for count in (60, 5))
+    crowd.call(bystanders, deadline=50)
+    crowd.call(first + second, deadline=1)
+    assert_stopped_and_kept(second)
+    link.postgres = roomy
+    assert_stopped_and_kept(first)
+    assert all(client.is_silent(0) for client in bystanders)
+    assert link.connections - 125 < 100
 
 
 def test_a_deadline_on_a_slow_link_as_others_leave(roomy, distant, servers, start_proxy, tmp_path):

@@ -172,3 +172,10 @@ def test_requests_past_the_limit_wait_their_turn(rig):
         5 * len(SYNC),
     )
     assert rig.wait(1).kinds == "Z" * (MAX_IN_FLIGHT + 5)
+
+
+def test_a_harmless_query_is_checked_for_a_leak_only_once():
+    rig = Rig()
+    for number in range(1, 9):
+        rig.query(f"/*timeout='1s'*/ SELECT work({number}, 0)")
+    assert sum(text.startswith("SHOW") for text in rig.server.texts) == 1

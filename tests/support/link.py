@@ -71,7 +71,7 @@ class SlowLink(Endpoint):
     """Adds `round_trip` seconds, to connecting as well, and takes `upload` bytes a second from
     each connection. It passes TLS through. With `source`, Postgres sees that loopback address
     and each connection's own port, as over a network; without, it sees the link's, as behind a
-    balancer."""
+    balancer. Set `postgres` to send new connections to another server."""
 
     def __init__(self, postgres, round_trip=0.0, upload=None, source=None):
         self.postgres, self.source = postgres, source

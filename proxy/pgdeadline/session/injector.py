@@ -149,10 +149,10 @@ class TimeoutInjector:
 
     def note_finished(self, job: Job, limits: Limits) -> None:
         stats = job.stats
-        if limits != NO_LIMITS:
+        if limits != NO_LIMITS and stats is not None:
             # A pooler's next backend is not the one to mend.
             mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
-            if mendable and stats is not None and job.request.executes:
+            if mendable and job.request.executes:
                 self._leaks.note_run(limits, self._own, stats)
         elif may_set_limit(job):
             self._leaks.forget()

@@ -10,6 +10,7 @@ import re
 from typing import Final
 
 from pgdeadline.protocol.prepared import TEXT_KEPT
+from pgdeadline.protocol.request import RequestType
 from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import LOCK, STATEMENT, Limits, is_tighter
 from pgdeadline.session.queries import QueryStats
@@ -26,6 +27,8 @@ Run = tuple[Limits, Limits, QueryStats]  # our limits, the session's, and what r
 def may_set_limit(job: Job) -> bool:
     """Whether the client may be choosing a value of its own, by its text."""
     statement, text = job.statement, job.text
+    if job.request.type is RequestType.FUNCTION_CALL:
+        return True
     if statement.set_local is not SetLocal.NEVER or Command.OTHER not in statement.commands:
         return False
     return not 0 < len(text) < TEXT_KEPT or _SETS_LIMIT.search(text) is not None

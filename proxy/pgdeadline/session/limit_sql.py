@@ -47,14 +47,18 @@ def microseconds(timestamp: bytes) -> bytes:
 
 
 SERVER: Final = microseconds(b"pg_catalog.pg_postmaster_start_time()")
-_IDENTITY: Final = b"pg_catalog.pg_backend_pid(),%b,%b" % (SERVER, microseconds(b"pg_catalog.now()"))
+_IDENTITY: Final = b"pg_catalog.pg_backend_pid(),%b,%b" % (
+    SERVER,
+    microseconds(b"pg_catalog.now()"),
+)
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = Sql(
     (
         b"SELECT pg_catalog.has_function_privilege("
         b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
-        + _IDENTITY + _NO_PLAIN_READ,
+        + _IDENTITY
+        + _NO_PLAIN_READ,
     )
 )
 

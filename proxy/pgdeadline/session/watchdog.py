@@ -273,13 +273,17 @@ class Watchdog:
                 self._cancel_at = max(due, full_due) + self._context.cancel_grace
 
     def _may_be_queued(self) -> bool:
-        """It went to a pooler with no reservation, and that pooler is alive: it answers cancels."""
+        """It went to a pooler with no reservation, and that pooler is alive: it answers cancels.
+
+        One that ignores Flush would be just as silent about work that it has long begun.
+        """
         execution = self._execution
         return (
             execution is not None
             and execution.job.is_revised
             and not execution.was_in_block
             and self._backend.is_pooled()
+            and (self._queue.owes_ready() or self._backend.upstream.is_known_to_honour_flush())
             and (self._cancels > 1 or self.cancels_landed() > 0)
         )
 

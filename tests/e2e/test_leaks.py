@@ -1,0 +1,95 @@
+"""A function that saves a limit and sets it again for the session does not keep our budget."""
+
+import itertools
+
+import pytest
+
+from tests.e2e.helpers import LIMITS, timeout
+from tests.support.wait import wait_until
+from tests.support.wire import SYNC, extended, function_call
+
+TAG = "/*timeout='20s',lock_timeout='9s'*/ "
+OWN = {"statement_timeout": "10min", "lock_timeout": "0"}
+SET_CONFIG = 2078
+_numbers = itertools.count()
+
+
+def new_query():
+    """A call whose fingerprint the shared proxy has never seen."""
+    column = f"c{next(_numbers)}"
+    return lambda really, name="'statement_' || 'timeout'": (
+        f"SELECT unhurried({name}, 1 = {really:d}) AS {column}"
+    )
+
+
+@pytest.mark.parametrize("name", ["'statement_' || 'timeout'", "'lock_' || 'timeout'"])
+def test_the_next_statement_has_the_sessions_own_limits(proxied, send, name):
+    client, sql = proxied(**OWN), TAG + new_query()(True, name)
+    for _ in range(2):
+        assert not send(client, sql).errors
+        assert send(client, LIMITS).rows == [tuple(OWN.values())]
+    for each in ["BEGIN", sql, "SHOW search_path", timeout("5s") + "SELECT 1", "COMMIT"]:
+        assert not send(client, each).errors
+    assert send(client, LIMITS).rows == [tuple(OWN.values())]
+
+
+def test_a_pipeline_is_mended_between_its_batches(client):
+    client.send(extended(TAG + new_query()(True)) + SYNC + extended(LIMITS) + SYNC)
+    assert not client.until().errors
+    assert client.until().rows == [("0", "0")]
+
+
+def test_a_query_that_seldom_leaks_is_found_out_and_then_watched(client, send):
+    call = new_query()
+    for sql in [call(False), call(False), call(True), "SELECT 1"]:
+        assert not send(client, TAG + sql).errors
+    assert client.run(LIMITS) == [("0", "0")]
+    for really in (False, True):
+        send(client, TAG + call(really))
+        assert client.run(LIMITS) == [("0", "0")]
+
+
+def test_a_rollback_proves_nothing(client):
+    sql = TAG + new_query()(True)
+    for end in ("ROLLBACK", "COMMIT"):
+        for each in ("BEGIN", sql, end):
+            client.run(each)
+        assert client.run(LIMITS) == [("0", "0")]
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda client: client.run("SET statement_timeout = '20s'"),
+        lambda client: client.run("SELECT set_config('statement_timeout', '20s', false)"),
+        lambda client: client.ask(function_call(SET_CONFIG, "statement_timeout", "20s", "false")),
+    ],
+    ids=["set", "set_config", "function call"],
+)
+def test_the_client_may_choose_the_same_value(client, choose):
+    for sql in [TAG + "SELECT 1", "BEGIN", TAG + new_query()(False)]:
+        client.run(sql)
+    choose(client)
+    for sql in ["COMMIT", TAG + "SELECT 1"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("20s", "0")]
+
+
+def test_a_function_may_choose_another_value(client):
+    client.run(TAG + f"SELECT tighten() AS c{next(_numbers)}")
+    assert client.run(LIMITS) == [("7s", "3s")]
+
+
+def test_a_reload_of_the_server_may_bring_the_same_value(client, direct):
+    admin, witness = direct(), direct()
+    for sql in [TAG + "SELECT 1", TAG + new_query()(False)]:
+        client.run(sql)
+    try:
+        admin.run("ALTER SYSTEM SET statement_timeout = '20s'")
+        admin.run("SELECT pg_reload_conf()")
+        wait_until(lambda: witness.run(LIMITS) == direct().run(LIMITS) == [("20s", "0")])
+        assert client.run(LIMITS) == [("20s", "0")]
+    finally:
+        admin.run("ALTER SYSTEM RESET statement_timeout")
+        admin.run("SELECT pg_reload_conf()")
+        wait_until(lambda: witness.run(LIMITS) == [("0", "0")])
