@@ -10,6 +10,7 @@ from tests.support.postgres import Postgres
 from tests.support.wait import wait_until
 
 CALL = "CALL nap()"  # CALL may commit, so it gets no timer in the server
+NAP = "CREATE PROCEDURE nap() LANGUAGE sql AS 'SELECT pg_sleep(60)'"
 STAYING, LEAVING = "trust_user", "md5_user"  # two tenants
 FAR_SIDE = "127.0.0.2"  # the `source` of a SlowLink
 _HBA = "host all all 127.0.0.0/8 trust\nlocal all all trust"
@@ -24,7 +25,7 @@ def roomy_server(version):
     settings = {"max_connections": 1100, "shared_preload_libraries": ""}
     try:
         with Postgres(version, settings, _HBA) as postgres:
-            postgres.sql("CREATE PROCEDURE nap() LANGUAGE sql AS 'SELECT pg_sleep(60)'")
+            postgres.sql(NAP)
             yield postgres
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -17,6 +17,7 @@ from tests.faults.helpers import RiggedProxy, assert_unknown, frozen, wait_gone,
 from tests.support.link import Link, SlowLink
 from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import VERSIONS
+from tests.support.wait import wait_until
 from tests.support.wire import query
 
 HERE, THERE = Address("127.0.0.1", 1), Address("127.0.0.1", 2)  # never dialled
@@ -76,21 +77,29 @@ def test_a_storm_does_not_flood_postgres_with_connections(
     crowd.wait_for_sleepers(roomy, 0)
 
 
-def test_each_server_behind_one_address_gets_its_own_bulk(roomy, servers):
+def test_each_server_behind_one_address_gets_its_own_bulk(roomy, server, servers):
     """A CancelRequest reaches only the server that the balancer has turned to."""
-    other = servers.enter_context(crowd.roomy_server(VERSIONS[0]))
+    server.sql(crowd.NAP)
+    servers.callback(server.sql, "DROP PROCEDURE nap")
     link = servers.enter_context(SlowLink(roomy, round_trip=0.02))
-    proxy = servers.enter_context(RiggedProxy(link, prelude=ONE_AT_A_TIME))
+    upstream = link.url(sslmode="disable")
+    proxy = servers.enter_context(
+        RiggedProxy(upstream, "--give-up-after", "10s", prelude=ONE_AT_A_TIME)
+    )
     first = crowd.log_in_many(servers, proxy, 60)
-    link.postgres = other
-    second, bystanders = (crowd.log_in_many(servers, proxy, count) for count in (60, 5))
+    link.postgres = server
+    second, bystanders = (crowd.log_in_many(servers, proxy, count) for count in (60, 3))
     crowd.call(bystanders, deadline=50)
     crowd.call(first + second, deadline=1)
     assert_stopped_and_kept(second)
+    assert all(client.is_silent(0) for client in bystanders)
+    for client in bystanders:
+        client.close()
+    wait_until(lambda: not server.value(crowd.CALLING))
     link.postgres = roomy
     assert_stopped_and_kept(first)
-    assert all(client.is_silent(0) for client in bystanders)
-    assert link.connections - 125 < 100
+    requests = link.connections - 123
+    assert proxy.metrics().total("pgdeadline_cancels_sent_total") - requests > 60  # so in both
 
 
 def test_a_deadline_on_a_slow_link_as_others_leave(roomy, distant, servers, start_proxy, tmp_path):

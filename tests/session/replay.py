@@ -17,6 +17,7 @@ class Direct(Postgres):
         super().__init__(own=defaults[TIMER], own_lock=defaults[LOCK])
         self._pooled, self._just_parsed_unnamed = pooled, False
         self.got = Replies()  # what the real client got for the current message
+        self.ends_idle = False  # by the next ReadyForQuery, which for an Execute is its Sync's
         self.imposed, self.rolled_back = IMPOSED, False
         self._commands_done, self._lost_batch = 0, False
 
@@ -76,7 +77,7 @@ class Direct(Postgres):
         """Rather than just short of this COMMIT."""
         if not sql.startswith("COMMIT") or not self.writes:
             return False
-        return self.got.kinds.endswith("NEZ") or (self.status == "T" and self.got[-1].body == b"I")
+        return self.got.kinds.endswith("NEZ") or (self.status == "T" and self.ends_idle)
 
     def _commit(self, sql=""):
         if sql and self._imposed() and self._commands_done > len(self.got.commands):
@@ -139,6 +140,8 @@ def compare_with_direct(rig, ledger):
             del rollbacks[0]
             direct.roll_back()
         direct.got = entry.replies
+        readies = (each.body for each in rig.replies[entry.replies_before :] if each.kind == "Z")
+        direct.ends_idle = next(readies, b"") == b"I"
         direct.imposed = IMPOSED + ("25001",) * _outwaited_its_retry(rig, entry)
         got += entry.replies
         direct.step(0.0, message(*entry.message) + FLUSH)

@@ -468,6 +468,17 @@ class Conversation(RuleBasedStateMachine):
         promises.check(rig, self.weathers, self.client_cancels, self.slots_held)
 
 
+@pytest.mark.parametrize("sql", ["COMMIT", "COMMIT AND CHAIN"])
+def test_a_commit_that_is_cancelled_in_its_own_execute_ends_the_block(sql):
+    """Chance seldom gets this far."""
+    talk = Conversation()
+    talk.connect({"rule": {"max": 0.1}}, {}, CALM, None, commit_time=0.3)
+    talk.begin_and_write("", "INSERT INTO t SELECT work($1, 0)", 0.01)
+    talk.bind_then_run("", sql, 0.01)
+    talk.teardown()
+    assert (talk.rig.replies.sqlstates, talk.rig.replies.status) == (["57014"], "I")
+
+
 TestConversation = pytest.mark.timeout(0 if "MACHINE_EXAMPLES" in os.environ else 120)(
     Conversation.TestCase
 )

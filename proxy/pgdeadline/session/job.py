@@ -25,6 +25,7 @@ class Job:
     stats: QueryStats | None = None
     sender: Sender = ("", "", "", "")
     is_revised: bool = False  # it got its budget while it was running
+    was_untimed: bool = False  # and it was sent with none
     prepared: Prepared | None = None
     resumes: bool = False  # it asks for more rows of a portal that has begun to run
     start_time: float = 0.0  # when its `timeout` began, if nothing is ahead of it in the server
@@ -55,6 +56,7 @@ class Job:
         new.rule, new.transaction = self.rule, self.transaction
         new.protected, new.full_budget = self.protected, self.full_budget
         new.budget, new.is_revised = budget, True
+        new.was_untimed = self.was_untimed or self.budget is None
         return new
 
     def is_commit(self) -> bool:

@@ -280,7 +280,7 @@ class Watchdog:
         execution = self._execution
         return (
             execution is not None
-            and execution.job.is_revised
+            and execution.job.was_untimed
             and not execution.was_in_block
             and self._backend.is_pooled()
             and (self._queue.owes_ready() or self._backend.upstream.is_known_to_honour_flush())
