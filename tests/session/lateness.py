@@ -61,7 +61,8 @@ class Lateness:
         stopped = start + trip + len(missed) * (trip + weather.latency) + pauses
         stopped += weather.cancel_lag
         if any(each.answered == inf for each in missed):
-            return cancels[0].left + PATIENCE * self.context.give_up_after
+            times = COMMIT_PATIENCE if commits else PATIENCE
+            return cancels[0].left + times * self.context.give_up_after
         longer = commits * (COMMIT_PATIENCE - 1) * self.context.give_up_after
         return min(stopped, self.giving_up(since, start, end) + longer + trip + weather.latency)
 
@@ -126,7 +127,9 @@ class Lateness:
         unanswered = [each for each in rig.cancels if each.answered == inf]
         if unanswered:
             heard = max((at for at in rig.heard if at <= rig.ended_at), default=0.0)
-            latest = max(unanswered[0].left + PATIENCE * patience, heard + patience)
+            commits = any(e.is_commit and e.request.answered == inf for e in self.allowances)
+            times = COMMIT_PATIENCE if commits else PATIENCE
+            latest = max(unanswered[0].left + times * patience, heard + patience)
             assert rig.ended_at <= latest + 1e-6
             assert rig.ended_at >= unanswered[0].left + patience
             return
