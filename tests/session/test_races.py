@@ -2,6 +2,7 @@
 
 import pytest
 
+from pgdeadline.policy.tenant import LockRetry
 from pgdeadline.protocol.client_reader import MAX_TEXT
 from pgdeadline.protocol.prepared import MAX_NAMES
 from pgdeadline.session.scheduler import MAX_IN_FLIGHT
@@ -179,3 +180,11 @@ def test_a_harmless_query_is_checked_for_a_leak_only_once():
     for number in range(1, 9):
         rig.query(f"/*timeout='1s'*/ SELECT work({number}, 0)")
     assert sum(text.startswith("SHOW") for text in rig.server.texts) == 1
+
+
+def test_a_cancel_between_a_lock_error_and_its_ready_ends_the_backoff():
+    rig = Rig({"lock": 0.02}, lock_retry=LockRetry(attempts=3, backoff=5))
+    rig.server.locked_until, rig.chunk = 1, 1
+    rig.ask(wire.query("ALTER TABLE t ADD locked(1, 0)"), until="N")
+    rig.report(rig.session.client_cancelled)
+    assert rig.wait(1).sqlstates == ["57014"]

@@ -21,7 +21,7 @@ from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Ret
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.limit_sql import STATEMENT
-from pgdeadline.session.outcomes import ERROR, OK
+from pgdeadline.session.outcomes import CLIENT_CANCEL, ERROR, OK
 from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.sender import Sender
@@ -89,6 +89,8 @@ class Finisher:
                 self._stream.drop()
             return
         started, was_failed = self._watchdog.started(), self._state.status() == FAILED
+        # A cancel that came after the attempt's error has found nothing in the server.
+        cancelled = execution.retry is not None and self._watchdog.has_client_cancelled()
         self._caught_timer_of = None
         self._note_state(execution)
         self._idle.note_activity(now)
@@ -106,6 +108,8 @@ class Finisher:
                 self._stream.drop()
             if execution.retry is not None:
                 self._retry(execution, execution.retry, started, now)
+                if cancelled:
+                    self._waiting.note_refusal(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
             elif execution.own_purpose is not None:
                 self._finish_own(execution, execution.own_purpose, now)
             return
