@@ -17,6 +17,7 @@ from tests.faults.helpers import RiggedProxy, assert_unknown, frozen, wait_gone,
 from tests.support.link import Link, SlowLink
 from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import VERSIONS
+from tests.support.wait import wait_until
 from tests.support.wire import query
 
 HERE, THERE = Address("127.0.0.1", 1), Address("127.0.0.1", 2)  # never dialled
@@ -48,9 +49,15 @@ def test_a_thousand_calls_reach_one_deadline(roomy, servers, start_proxy):
     assert_stopped_and_kept(clients)
 
 
-@pytest.mark.parametrize("leave", [False, True], ids=["deadline", "clients leave"])
-def test_a_storm_does_not_flood_postgres_with_connections(roomy, servers, start_proxy, leave):
-    link = servers.enter_context(SlowLink(roomy, round_trip=0.02, source=crowd.FAR_SIDE))
+@pytest.mark.parametrize(
+    ("leave", "source"),
+    [(False, None), (True, crowd.FAR_SIDE)],
+    ids=["deadline behind a balancer", "clients leave"],
+)
+def test_a_storm_does_not_flood_postgres_with_connections(
+    roomy, servers, start_proxy, leave, source
+):
+    link = servers.enter_context(SlowLink(roomy, round_trip=0.02, source=source))
     proxy = start_proxy(link.url(sslmode="disable"))
     bystanders, clients = (crowd.log_in_many(servers, proxy, count) for count in (20, 600))
     crowd.call(bystanders)
@@ -68,6 +75,31 @@ def test_a_storm_does_not_flood_postgres_with_connections(roomy, servers, start_
     for client in bystanders:
         client.close()
     crowd.wait_for_sleepers(roomy, 0)
+
+
+def test_each_server_behind_one_address_gets_its_own_bulk(roomy, server, servers):
+    """A CancelRequest reaches only the server that the balancer has turned to."""
+    server.sql(crowd.NAP)
+    servers.callback(server.sql, "DROP PROCEDURE nap")
+    link = servers.enter_context(SlowLink(roomy, round_trip=0.02))
+    upstream = link.url(sslmode="disable")
+    proxy = servers.enter_context(
+        RiggedProxy(upstream, "--give-up-after", "10s", prelude=ONE_AT_A_TIME)
+    )
+    first = crowd.log_in_many(servers, proxy, 60)
+    link.postgres = server
+    second, bystanders = (crowd.log_in_many(servers, proxy, count) for count in (60, 3))
+    crowd.call(bystanders, deadline=50)
+    crowd.call(first + second, deadline=1)
+    assert_stopped_and_kept(second)
+    assert all(client.is_silent(0) for client in bystanders)
+    for client in bystanders:
+        client.close()
+    wait_until(lambda: not server.value(crowd.CALLING))
+    link.postgres = roomy
+    assert_stopped_and_kept(first)
+    requests = link.connections - 123
+    assert proxy.metrics().total("pgdeadline_cancels_sent_total") - requests > 60  # so in both
 
 
 def test_a_deadline_on_a_slow_link_as_others_leave(roomy, distant, servers, start_proxy, tmp_path):

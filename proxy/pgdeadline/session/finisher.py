@@ -21,7 +21,7 @@ from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Ret
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.limit_sql import STATEMENT
-from pgdeadline.session.outcomes import ERROR, OK
+from pgdeadline.session.outcomes import CLIENT_CANCEL, ERROR, OK
 from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.reservation import Reservation
 from pgdeadline.session.sender import Sender
@@ -89,6 +89,8 @@ class Finisher:
                 self._stream.drop()
             return
         started, was_failed = self._watchdog.started(), self._state.status() == FAILED
+        # A cancel that came after the attempt's error has found nothing in the server.
+        cancelled = execution.retry is not None and self._watchdog.has_client_cancelled()
         self._caught_timer_of = None
         self._note_state(execution)
         self._idle.note_activity(now)
@@ -106,6 +108,8 @@ class Finisher:
                 self._stream.drop()
             if execution.retry is not None:
                 self._retry(execution, execution.retry, started, now)
+                if cancelled:
+                    self._waiting.note_refusal(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
             elif execution.own_purpose is not None:
                 self._finish_own(execution, execution.own_purpose, now)
             return
@@ -181,6 +185,7 @@ class Finisher:
         else:
             self._reporter.count(job, execution.outcome, started, now)
         self._sender.note_finished(job)
+        self._injector.note_finished(job, execution.limits())
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
@@ -188,8 +193,10 @@ class Finisher:
             succeeded or execution.status or self._state.in_block()
         ):
             undone = was_failed and statement.first_command() is not Command.ROLLBACK
-            self._budgets.note_transaction_end(
-                succeeded and not (undone or self._aborted.is_open())
+            kept = succeeded and not (undone or self._aborted.is_open())
+            self._budgets.note_transaction_end(kept)
+            self._injector.note_transaction_end(
+                kept and statement.first_command() is not Command.ROLLBACK
             )
         if job.request.executes and (statement.prepares or statement.deallocates):
             self._names.note_sql(statement, job.text, succeeded)

@@ -34,13 +34,31 @@ _BEGIN: Final = (b"BEGIN",)
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
 _LONG_QUERY: Final = 64 << 10
 SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+_MEND: Final = (
+    b"SELECT pg_catalog.set_config(name,own,false) FROM pg_catalog.pg_settings"
+    b" JOIN(VALUES('statement_timeout',%b),('lock_timeout',%b))AS mended(name,own)USING(name)"
+    b" WHERE own<>'' AND source='session'",
+)
+
+
+def microseconds(timestamp: bytes) -> bytes:
+    """SQL for a number that no DateStyle or TimeZone changes."""
+    return b"(pg_catalog.date_part('epoch',%b)*1000000)::int8" % timestamp
+
+
+SERVER: Final = microseconds(b"pg_catalog.pg_postmaster_start_time()")
+_IDENTITY: Final = b"pg_catalog.pg_backend_pid(),%b,%b" % (
+    SERVER,
+    microseconds(b"pg_catalog.now()"),
+)
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = Sql(
     (
         b"SELECT pg_catalog.has_function_privilege("
         b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
-        b"pg_catalog.pg_backend_pid()" + _NO_PLAIN_READ,
+        + _IDENTITY
+        + _NO_PLAIN_READ,
     )
 )
 
@@ -108,6 +126,16 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
         if values[which] != shown[which]
     ]
     return Sql(begin + tuple(commands)) if commands else None
+
+
+def mend(own: Limits, leaked: Limits) -> Sql:
+    """For the session. A value that a reload of the server's configuration gave is left alone."""
+    values = [b"%d" % own[which] if own[which] != leaked[which] else b"" for which in range(2)]
+    return Sql(_MEND, tuple(values))
+
+
+def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
+    return limits[which] != 0 and not 0 < own[which] <= limits[which]
 
 
 def milliseconds(seconds: float) -> int:
