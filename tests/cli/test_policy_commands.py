@@ -129,3 +129,17 @@ def test_check_names_what_is_odd_in_the_settings(command, tmp_path, line, status
     (file := tmp_path / "settings").write_text(f"\n{line}\n")
     output = command("check", "--config", file, "--policies", tmp_path, status=status)
     assert expected in output and "secret" not in output
+
+
+@pytest.mark.parametrize(
+    ("key", "route", "expected"),
+    [
+        ("/a/:id", "/a/=id", 'budget 1s max, from default.toml [routes."/a/:id"]'),
+        ("/a/:id", "/a/:id", 'budget 1s max, from default.toml [routes."/a/:id"]'),
+        ("/a/=id", "/a/:id", 'write this route as /a/=id, which gets default.toml [routes."/a/=id'),
+    ],
+)
+def test_explain_knows_both_spellings_of_a_route(command, tmp_path, key, route, expected):
+    (tmp_path / "default.toml").write_text(f'routes."{key}".max = "1s"')
+    said = command("explain", "--policies", tmp_path, "--user", "al", f"/*route='{route}'*/ SELECT")
+    assert expected in said and ("Note" in said) == ("=" in key)

@@ -14,6 +14,7 @@ from pgdeadline.net.config import Address
 from pgdeadline.observe.logs import printable
 from pgdeadline.observe.snapshot import Snapshot
 from pgdeadline.policy.bans import Selector
+from pgdeadline.policy.routes import spellings
 
 
 def cancel(names: list[Address], token: str | None, aim: Selector, seconds: float | None) -> int:
@@ -71,7 +72,7 @@ def _why_nothing(client: AdminClient, aim: Selector) -> list[str]:
     ):
         if name and (statuses := _statuses(client, part)):
             known = {row[kind] for each in statuses.values() for row in each[key]}
-            if name not in known:
+            if known.isdisjoint(spellings(name) if kind == "route" else [name]):
                 meant = closest(name, known, 0.7) or closest(name.lower(), known, 0.7)
                 fix = (
                     f"did you mean {meant}?"

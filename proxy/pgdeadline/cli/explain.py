@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from math import inf
 
+from pgdeadline.alphabet import safe
 from pgdeadline.observe.logs import printable
 from pgdeadline.policy.budget import Budget, Denial, Transaction, budget_for, cleanup_budget
 from pgdeadline.policy.keys import ROUTE, show
@@ -51,6 +52,7 @@ def explain(
     gets = [*who, *_outcome(statement, budget), *_waits(statement, rule)]
     _print([gets, list(_policy(rule, login))])
     notes = [*_tag_notes(policies, login, tags), *_notes(statement, rule, budget)]
+    notes += _route_notes([login, tagged] if tagged else [login], route)
     if protect != "off" and rule.mode is not Mode.OFF:
         enforced = protect == "enforce" and rule.mode is Mode.ENFORCE
         notes += _giving_way(statement, budget, enforced)
@@ -142,6 +144,16 @@ def _tag_notes(policies: Policies, login: Tenant, tags: Tags) -> Iterator[str]:
         if tags.tenant in policies.tenants:
             why = f"tenant_tags of {login.name}.toml does not allow it"
         yield f'the tenant tag "{tags.tenant}" is ignored: {why}.'
+
+
+def _route_notes(tenants: list[Tenant], route: str) -> Iterator[str]:
+    """For a route that was typed as the app has it, and not as its helper would send it."""
+    sent = safe(route)
+    for tenant in tenants:
+        table = tenant.route_table(sent)
+        if table not in (None, tenant.route_table(route)):
+            where = f'{tenant.name}.toml [routes."{table}"]'
+            yield f"the app helpers write this route as {sent}, which gets {where}."
 
 
 def _notes(statement: Statement, rule: Rule, budget: Budget | None) -> Iterator[str]:

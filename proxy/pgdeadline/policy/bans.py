@@ -1,10 +1,14 @@
 """What `pgdeadline cancel` is aimed at, and what its `--for` keeps out."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Final
+
+from pgdeadline.policy.routes import spellings
 
 MAX_BANS: Final = 100
 MAX_SECONDS: Final = 30 * 86_400
+_spellings: Final = lru_cache(2 * MAX_BANS)(spellings)  # each statement is tried against each ban
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +24,7 @@ class Selector:
         """`tenants` are the login's and the tagged one."""
         return (
             (self.query is None or self.query == query)
-            and (self.route is None or self.route == route)
+            and (self.route is None or route in _spellings(self.route))
             and (self.tenant is None or self.tenant == tenants[0] or self.tenant == tenants[1])
             and (self.session is None or self.session == session)
         )

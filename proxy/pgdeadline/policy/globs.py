@@ -21,6 +21,10 @@ _TOKEN: Final = re.compile(r"(?s)\[!?+.[^\]]*\]|.")
 _RANGE: Final = re.compile(r"(?s)(.)(?:-(.))?")
 
 
+def is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
 class Globs:
     def __init__(self, globs: Iterable[str]) -> None:
         tokens = {glob: _TOKEN.findall(glob) for glob in globs}

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from math import inf
 from typing import Final
 
+from pgdeadline.policy.globs import is_glob
 from pgdeadline.policy.rule import Rule, Slots
-from pgdeadline.policy.tenant import Tenant, is_glob, rule_for
+from pgdeadline.policy.tenant import Tenant, rule_for
 
 # Past either limit, a login's tenant drops the rule of its own that has been unused for longest.
 MAX_CACHED_RULES: Final = 20_000

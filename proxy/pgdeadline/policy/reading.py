@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from pgdeadline.policy import characters
 from pgdeadline.policy.keys import ROUTE, TABLES, TOP, Keys, Share, show
+from pgdeadline.policy.routes import doubt
 from pgdeadline.policy.rule import Mode, Priority, Rule
 from pgdeadline.policy.tenant import CEILINGS, LockRetry, Table, Tenant, TenantLimits, is_looser
 
@@ -60,8 +61,20 @@ def warnings_for(tenant: Tenant, data: bytes, file: str) -> tuple[Problem, ...]:
     if is_empty(data):
         cause = "is empty, so it sets no limits: write it again, put a comment in it, or remove it"
         return (Problem(file, "", cause),)
+    found = (
+        Problem(file, key, f"{name[:_MAX_SHOWN]!a} may never match, since {cause}")
+        for key, name, cause in _doubts(tenant, data)
+        if cause
+    )
+    return tuple(islice(found, MAX_PROBLEMS))
+
+
+def _doubts(tenant: Tenant, data: bytes) -> Iterator[tuple[str, str, str]]:
+    """Each is a key, a name in it, and a cause that may be empty."""
+    for route in tenant.routes:
+        yield "[routes]", route, doubt(route, tenant.routes)
     if data.isascii():
-        return ()
+        return
     text = characters.decode(data)
     lists: dict[str, Iterable[str]] = {
         "[match] user": tenant.users,
@@ -69,13 +82,9 @@ def warnings_for(tenant: Tenant, data: bytes, file: str) -> tuple[Problem, ...]:
         "tenant_tags": tenant.tenant_tags,
         "[routes]": tenant.routes,
     }
-    found = (
-        Problem(file, key, f"{name[:_MAX_SHOWN]!a} may never match, since {cause}")
-        for key, names in lists.items()
-        for name in names
-        if (cause := characters.in_name(name, text))
-    )
-    return tuple(islice(found, MAX_PROBLEMS))
+    for key, names in lists.items():
+        for name in names:
+            yield key, name, characters.in_name(name, text)
 
 
 def _document(data: bytes, file: str) -> tuple[str, dict[str, Any]]:
@@ -88,9 +97,12 @@ def _document(data: bytes, file: str) -> tuple[str, dict[str, Any]]:
         cause = characters.not_utf8(error)
     except (ValueError, RecursionError) as error:
         line = text.split("\n")[characters.error_position(error, text)[0] - 1].strip(" \t\r")
-        why = characters.in_syntax(error, text) or (
-            f'{error}: write each key and [table] once, as key = "value"'
-        )
+        fix = 'write each key and [table] once, as key = "value"'
+        if str(error).startswith("Unescaped"):
+            fix = "put a name with a backslash in 'single quotes'"
+        elif line.startswith("[routes.") and line[8:9] not in "\"'":
+            fix = 'write each route once, and in quotes: [routes."NAME"]'
+        why = characters.in_syntax(error, text) or f"{error}: {fix}"
         cause = f"not valid TOML: {why}; the line reads {line[:_MAX_SHOWN]!a}"
     raise BadPolicies([Problem(file, "", cause)])
 

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any, Final
 
 from pgdeadline.policy.globs import Globs
+from pgdeadline.policy.routes import RouteIndex
 from pgdeadline.policy.rule import Mode, Priority, Rule, Slots
 
 # `mode` and the keys of [budget] that a table gives, as Rule's fields. The key `lock` gives both
@@ -48,12 +49,11 @@ class Tenant:
     lock_retry: LockRetry | None = None
     queries: Mapping[str, Table] = field(default_factory=dict)  # by fingerprint
     # Made with the tenant, so never on the event loop or again at a reload.
-    _route_globs: Globs = field(init=False, repr=False)
+    route_index: RouteIndex = field(init=False, repr=False)
     _tag_globs: Globs = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        routes = sorted(filter(is_glob, self.routes), key=lambda glob: glob.count("*") - len(glob))
-        object.__setattr__(self, "_route_globs", Globs(routes) if routes else _NO_GLOBS)
+        object.__setattr__(self, "route_index", RouteIndex(self.routes))
         tags = self.tenant_tags
         object.__setattr__(self, "_tag_globs", Globs(tags) if tags else _NO_GLOBS)
 
@@ -62,10 +62,7 @@ class Tenant:
         return Mode(self.budget.get("mode", Mode.ENFORCE))
 
     def route_table(self, route: str) -> str | None:
-        """The exact name, else the glob with the most literal characters, else the first."""
-        if route in self.routes:
-            return route
-        return self._route_globs.first(route)
+        return self.route_index.table(route)
 
     def allows_tag(self, tag: str) -> bool:
         return tag in self.tenant_tags or self._tag_globs.first(tag) is not None
@@ -91,10 +88,6 @@ class Tenant:
         limits = self.limits
         queue = inf if limits.queue is None else limits.queue
         return Slots(self.name, concurrency, queue, limits.queue_timeout, table, for_statement)
-
-
-def is_glob(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern or "[" in pattern
 
 
 def is_looser(key: str, value: Any, than: Any) -> bool:
@@ -126,7 +119,7 @@ def rule_for(
             _add(values, origins, {"priority": tenant.limits.priority}, f"{file} [limits]", False)
         slots.append(tenant.slots())
         if (table := tenant.route_table(route)) is not None:
-            named |= table == route
+            named |= route in tenant.route_index.names
             _add(values, origins, tenant.routes[table], f'{file} [routes."{table}"]', False)
             slots.append(tenant.route_slots(table))
         if tenant.lock_retry is not None:

@@ -92,7 +92,7 @@ class Parent:
         self._policies = policies
         self._gates.adopt(policies.slots, monotonic())
         tell_decided(self._gates)
-        self._totals.named = {name for t in policies.tenants.values() for name in t.routes}
+        self._totals.named = {n for t in policies.tenants.values() for n in t.route_index.names}
         await self._connections.recount(policies)
         for child in self._children:
             child.outdated.set()
