@@ -45,7 +45,7 @@ def load(*keys):
 
 
 def table_for(route, *keys):
-    return Tenant(routes=dict.fromkeys(keys, {})).route_table(arriving(route))
+    return Tenant(routes={key: {} for key in keys}).route_table(arriving(route))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
