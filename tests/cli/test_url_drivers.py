@@ -80,6 +80,12 @@ def test_a_proxy_that_cannot_find_the_primary_is_named_for_each_host(url, rewrit
     assert str(upstream(through(url + "target_session_attrs=any"))) == str(TCP)
 
 
+def test_a_socket_folder_is_a_host_that_rails_can_parse():
+    listen = Address("/tmp/a_b~", 7)
+    url = through("postgres://al@%2Fpg/db", listen)
+    assert url == "postgres://al@%2Ftmp%2Fa%5Fb%7E:7/db" and str(upstream(url)) == str(listen)
+
+
 def test_sqlalchemy_reads_the_proxy_named_twice():
     url = "postgresql+psycopg://al@/db?host=a:1&host=b:2&target_session_attrs=primary"
     engine = create_engine(through(url))
@@ -259,8 +265,16 @@ def test_the_copy_of_the_password_file_is_private(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "own"), [("host=a", False), ("postgres://a/", False), ("host=a dbname=b", True)]
+    ("text", "own"), [("host=a", False), ("postgres://a/", False), ("postgres://a/b", True)]
 )
 def test_the_app_keeps_its_url_if_the_upstream_is_only_a_server(text, own):
     old = "postgres://al@old/db"
     assert str(app_url(DatabaseUrl.parse(text), {"DATABASE_URL": old})) == (text if own else old)
+
+
+def test_an_app_gets_keywords_only_if_it_had_them():
+    words = "host=a,b user=al password='p@ /w' dbname=b/c options='-c a=b'"
+    url = "postgresql://al:p%40%20%2Fw@/b%2Fc?host=a,b&options=-c%20a%3Db"
+    assert upstream(url) == upstream(words)
+    for had, gets in (("", url), ("postgres://old", url), ("host=old", words)):
+        assert str(app_url(DatabaseUrl.parse(words), {"DATABASE_URL": had})) == gets

@@ -34,10 +34,13 @@ class DatabaseUrl(ConnectionString):
 def app_url(upstream: DatabaseUrl, environ: Mapping[str, str]) -> DatabaseUrl:
     """If the upstream names only a server, the app keeps the login of its DATABASE_URL."""
     named = stated(upstream)
-    if not any(named.get(key) for key in ("user", "password", "dbname", "service")):
-        with contextlib.suppress(ValueError):
-            return DatabaseUrl.parse(environ.get("DATABASE_URL", ""))
-    return upstream
+    with contextlib.suppress(ValueError):
+        own = DatabaseUrl.parse(environ.get("DATABASE_URL", ""))
+        if not any(named.get(key) for key in ("user", "password", "dbname", "service")):
+            return own
+        if not own.scheme:
+            return upstream
+    return upstream.as_url()  # Rails, SQLAlchemy and node-postgres cannot read keywords
 
 
 def refuse_weaker_tls(

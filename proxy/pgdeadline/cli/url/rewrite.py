@@ -201,7 +201,9 @@ def _at(url: Url, proxy: Address, times: int, parameters: list[str]) -> Url:
         server, path = f":{proxy.port}", f"/{quote(proxy.host)}{path}"
     else:
         if url.server.partition(":")[0]:
-            server = f"{quote(proxy.host, safe='')}:{proxy.port}"
+            # Rails refuses a host with _ or ~, and a temporary folder's random name may have a _.
+            folder = quote(proxy.host, safe="").replace("_", "%5F").replace("~", "%7E")
+            server = f"{folder}:{proxy.port}"
         if "host" in given or not unquote(url.server).startswith("/"):
             parameters += lists
     if proxy.socket_path or not server:

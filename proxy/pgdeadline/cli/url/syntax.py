@@ -67,6 +67,19 @@ class ConnectionString:
         scheme = self.scheme.lower()
         return "jdbc" if scheme.startswith("jdbc:") else scheme.partition("+")[2]
 
+    def as_url(self) -> Self:
+        if self.scheme:
+            return self
+        options = dict(self.pairs())
+        login = [options.pop(key, "") for key in ("user", "password")]
+        user, password, name = (
+            quote(each, safe="", errors="surrogateescape")
+            for each in (*login, options.pop("dbname", ""))
+        )
+        at = f"{user}:{password}@" if password else user and f"{user}@"
+        url = replace(self, scheme="postgresql", login=at, path=f"/{name}")
+        return replace(url, parameters=tuple(url.spell(*pair) for pair in options.items()))
+
     def masked(self) -> Self:
         user, colon, _ = self.login.partition(":")
         parameters = tuple(
