@@ -160,7 +160,8 @@ def _for_tenant(ordinary: list[int], bounds: Bounds) -> str:
         return ""
     return _comment(
         "A default in the tenant's [budget] would also hold for queries that have not run yet.",
-        "This one leaves room for those that have:",
+        "A deadline, such as the middleware's, replaces it: to cap those too, set a max there.",
+        "This default leaves room for the queries that have run:",
         f'default = "{_duration(default)}"',
     )
 
