@@ -109,6 +109,10 @@ def test_the_advice_stops_a_query_that_turns_slow(
         [line] = wait_until(lambda: logged(proxy, "stopped a statement"))
         assert (line["query"], line["sqlstate"]) == (search, "57014")
 
+        if middleware:  # one route, while the tenant is still observed
+            edit('"/shop/<work>"]\n', '"/shop/<work>"]\nmode = "enforce"\n')
+            assert get("report", 10) == 504
+
         edit('mode = "observe"\n', f'mode = "enforce"\n{BUDGET}{LIMITS}')
         assert get("search", 10) == (504 if middleware else 500)
         assert [get(work, 0.3) for work in rare] == [200] * 3

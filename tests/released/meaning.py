@@ -18,7 +18,8 @@ from pgdeadline.sql.reader import dialect, read_in_full
 
 EXAMPLES = Path(__file__).with_name("0.1.0")
 SETTINGS = """listen metrics policies workers connect_timeout login_timeout cancel_grace
-    give_up_after goodbye_grace drain_timeout tls_cert tls_key tls_required auth allow_passwordless"""
+    give_up_after goodbye_grace drain_timeout tls_cert tls_key tls_required auth
+    allow_passwordless"""
 RULE = """mode default max margin floor lock lock_share transaction idle_in_transaction set_local
     tag_application_name lock_attempts lock_backoff"""
 LIMITS = "connections concurrency queue queue_timeout idle_session max_lifetime"
