@@ -140,6 +140,6 @@ def test_check_names_what_is_odd_in_the_settings(command, tmp_path, line, status
     ],
 )
 def test_explain_knows_both_spellings_of_a_route(command, tmp_path, key, route, expected):
-    (tmp_path / "default.toml").write_text(f'routes."{key}".max = "1s"')
+    (tmp_path / "default.toml").write_text(f'routes."{key}".max = "1s"\nroutes."*".max = "2s"')
     said = command("explain", "--policies", tmp_path, "--user", "al", f"/*route='{route}'*/ SELECT")
     assert expected in said and ("Note" in said) == ("=" in key)

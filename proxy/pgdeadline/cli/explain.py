@@ -148,7 +148,7 @@ def _tag_notes(policies: Policies, login: Tenant, tags: Tags) -> Iterator[str]:
 
 def _route_notes(tenants: list[Tenant], route: str) -> Iterator[str]:
     """For a route that was typed as the app has it, and not as its helper would send it."""
-    sent = safe(route)
+    sent = route if "=" in route or "~" in route else safe(route)  # or it is spelled already
     for tenant in tenants:
         table = tenant.route_table(sent)
         if table not in (None, tenant.route_table(route)):
