@@ -37,6 +37,7 @@ test-on-%: $(VENV)/.dev
 # One process, because the tests of a driver share one run of its program.
 compat: servers
 	@$(BIN)/python -m tests.compat.runtimes
+	@$(BIN)/python -m tests.compat.oldest
 	$(BIN)/pytest tests/compat $(ARGS)
 
 lint: $(VENV)/.dev

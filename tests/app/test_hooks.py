@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-import subprocess
-import sys
+import json
 import time
 
 import asyncpg
 import psycopg
 import psycopg_pool
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -17,6 +17,7 @@ from pgdeadline.app import asyncpg as asyncpg_hook
 from pgdeadline.app import deadline_after
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app import sqlalchemy as sqlalchemy_hook
+from tests.app.helpers import accepted, run_script, sqlalchemy_url
 
 SLOW = "SELECT pg_sleep(20)"
 PREPARED = "SELECT statement, generic_plans + custom_plans FROM pg_prepared_statements"
@@ -34,10 +35,6 @@ def stopped(seconds=0.03):
     with pytest.raises(Exception, match="statement timeout"), deadline_after(seconds):
         yield
     assert time.monotonic() - start < 10
-
-
-def sqlalchemy_url(server, driver):
-    return f"postgresql+{driver}://{server.url().partition('://')[2]}"
 
 
 class Driver:
@@ -167,6 +164,41 @@ def test_results_do_not_change(request, proxy, name, through):
     asyncio.run(main())
 
 
+@drivers
+@modes
+def test_a_planner_hint_stays_first(proxy, name, autocommit):
+    hint = "/*+ SeqScan(t) */"
+
+    async def main():
+        async with connect(name, proxy, autocommit) as driver:
+            for seconds in (30, 17.3):  # a round timeout, and an odd one
+                with deadline_after(seconds):
+                    async with driver.transaction():
+                        rows = await driver.run(f"{hint} SELECT current_query()")
+                assert rows[0][0].startswith(hint)
+            with stopped():
+                async with driver.transaction():
+                    await driver.run(f"{hint} {SLOW}")
+
+    asyncio.run(main())
+
+
+@drivers
+@modes
+def test_the_proxy_logs_the_trace_that_the_service_started(proxy, wait_until, name, autocommit):
+    async def main():
+        async with connect(name, proxy, autocommit) as driver:
+            # The span starts inside the block, and the timeout is one that could be cached.
+            with stopped(0.1), TracerProvider().get_tracer("t").start_as_current_span("s") as span:
+                async with driver.transaction():
+                    await driver.run(SLOW)
+        return f"{span.get_span_context().trace_id:032x}"
+
+    trace = asyncio.run(main())
+    (line, *_) = wait_until(lambda: [line for line in proxy.log().splitlines() if trace in line])
+    assert json.loads(line)["trace_id"] == trace
+
+
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_psycopg_pipelines_cursors_and_copy(proxy, autocommit):
     def pipeline():
@@ -225,7 +257,7 @@ def test_pools_connect_check_and_reset_after_the_deadline(proxy):
         await connection.execute("SELECT 1")
 
     async def main():
-        chores = {"init": chore, "setup": chore, "reset": chore}
+        chores = accepted(asyncpg.create_pool, init=chore, setup=chore, reset=chore)
         with deadline_after(-1):
             pool = await asyncpg.create_pool(proxy.url(), min_size=1, max_size=1, **chores)
         pid = await pool.fetchval("SELECT pg_backend_pid()")
@@ -234,7 +266,9 @@ def test_pools_connect_check_and_reset_after_the_deadline(proxy):
         assert await pool.fetchval("SELECT pg_backend_pid()") == pid
         await pool.close()
 
-        chores = {"configure": chore, "check": chore, "reset": chore}
+        chores = accepted(
+            psycopg_pool.AsyncConnectionPool, configure=chore, check=chore, reset=chore
+        )
         pool = psycopg_pool.AsyncConnectionPool(
             proxy.url(), min_size=1, open=False, kwargs={"autocommit": True}, **chores
         )
@@ -268,13 +302,6 @@ def test_sync_sqlalchemy(proxy, driver):
 def test_sqlalchemy_refuses_another_database():
     with pytest.raises(ValueError, match="not one for sqlite"):
         sqlalchemy_hook.install(create_engine("sqlite://"))
-
-
-def run_script(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
 
 
 DJANGO = """

@@ -43,9 +43,13 @@ class Server(Process):
                 pass_fds=[listener.fileno()],
             )
 
+    def link(self, path):
+        return "http://{}:{}{}".format(*self.address, path)
+
     def get(self, path, headers=None):
-        url = "http://{}:{}{}".format(*self.address, path)
-        return httpx.get(url, headers=headers, timeout=60, trust_env=False, verify=False)
+        return httpx.get(
+            self.link(path), headers=headers, timeout=60, trust_env=False, verify=False
+        )
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +132,23 @@ def test_every_chunk_of_a_stream_has_the_deadline(server):
 @pytest.mark.parametrize("name", ["django-wsgi", "django-asgi"])
 def test_timeout_in_other_django_middleware(apps, name):
     assert apps[name].get("/slow-middleware", {"grpc-timeout": "50m"}).status_code == 504
+
+
+@pytest.mark.parametrize(("first", "second"), [("fastapi", "django-wsgi"), ("flask", "fastapi")])
+def test_a_deadline_crosses_two_services(apps, postgres, wait_until, first, second):
+    def call(path, timeout):
+        headers = {"grpc-timeout": timeout, "X-Request-Id": "r-2"}
+        return apps[first].get(f"/call?url={apps[second].link(path)}", headers)
+
+    assert "request_id='r-2'" in call("/shop/orders/1", "20S").text
+    with ThreadPoolExecutor(1) as pool:
+        start = time.monotonic()
+        slow = pool.submit(call, "/slow", "1S")
+        wait_until(lambda: postgres.running(SLEEP))
+        assert slow.result().status_code == 504
+    assert 0.99 < time.monotonic() - start < 10  # the second service would allow 20 s
+    wait_until(lambda: not postgres.running(SLEEP), timeout=5)
+    assert call("/shop/orders/1", "0m").status_code == 504
 
 
 def test_hanging_up_ends_the_query(apps, postgres, wait_until):

@@ -5,8 +5,10 @@ import psycopg2.sql
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from opentelemetry.sdk.trace import TracerProvider
 
-from pgdeadline.app import deadline_at, tag
+from pgdeadline.app import deadline_at, no_deadline, tag
+from pgdeadline.app.headers import Request
 
 T = 2_000_000_000
 COMMENT = "/*deadline='2000000000000'*/ "
@@ -50,3 +52,47 @@ def test_any_route_is_harmless_and_distinct(one, other):
     assert value.isascii() and value.isprintable()
     assert not re.search(r"""[%?:'"\\*$;+]|--""", value)
     assert (tagged(one) == tagged(other)) == (one == other)
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "/*+ SeqScan(t) */@ SELECT 1",
+        "\r\n\t/*+\r\n Rows(a b *10) Set(x 'é/2') **/@SELECT 1 /* other */",
+        "EXPLAIN (ANALYZE, COSTS off) /*+ SeqScan(t) */@ SELECT 1",
+        "select /*+SeqScan(t)*/@ 1",
+        "/*NO LOAD BALANCE*/@ SELECT 1",
+        "@SELECT '/*+ data */'",
+        "@SELECT $$ /*+ data */ $$",
+        "@-- /*+ prose */\nSELECT 1",
+        "@/* prose */ SELECT 1",
+        "@/*+ nested /* comment */ */ SELECT 1",
+        "@/*+ never closed",
+    ],
+)
+def test_tags_go_behind_a_comment_that_must_be_first(marked):
+    sql, expected = marked.replace("@", ""), marked.replace("@", COMMENT)
+    with deadline_at(T):
+        assert tag(sql) == expected
+        assert tag(sql.encode()) == expected.encode()
+        for module in (psycopg.sql, psycopg2.sql):
+            assert tag(module.SQL(sql[:3]) + module.SQL(sql[3:])).as_string(None) == expected
+
+
+def test_a_hint_may_be_composed_of_names():
+    query = psycopg.sql.SQL("/*+ SeqScan({}) */ SELECT 1").format(psycopg.sql.Identifier("t"))
+    with deadline_at(T):
+        assert tag(query).as_string() == f'/*+ SeqScan("t") */{COMMENT} SELECT 1'
+
+
+def test_the_active_span_beats_the_header_but_not_an_argument():
+    header = f"00-{'a' * 32}-{'b' * 16}-01"
+    with Request(T, None, header).block(None):
+        assert header in tag("")
+        with TracerProvider().get_tracer("t").start_as_current_span("s") as span:
+            ids = span.get_span_context()
+            assert f"traceparent='00-{ids.trace_id:032x}-{ids.span_id:016x}-0" in tag("")
+            with deadline_at(T, traceparent="mine"):
+                assert "traceparent='mine'" in tag("")
+            with no_deadline():
+                assert tag("") == ""

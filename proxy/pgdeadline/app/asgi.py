@@ -7,9 +7,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any, Final, Unpack
 
-from pgdeadline.app import deadline_at
 from pgdeadline.app.errors import Answer, answer_for
 from pgdeadline.app.headers import HeaderReader, Options
+from pgdeadline.app.libraries import hook_imported
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -28,6 +28,7 @@ class DeadlineMiddleware:
         self.app = app
         self._cancel_on_disconnect = cancel_on_disconnect
         self._reader = HeaderReader(**options)
+        hook_imported()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,12 +38,7 @@ class DeadlineMiddleware:
         route = _Route(scope)
         response = _Response(send)
         try:
-            with deadline_at(
-                request.deadline,
-                route=route,
-                request_id=request.request_id,
-                traceparent=request.traceparent,
-            ):
+            with request.block(route):
                 if self._cancel_on_disconnect:
                     await _run_until_disconnect(self.app, scope, receive, response)
                 else:

@@ -1,24 +1,16 @@
 """Tags what asyncpg sends, pools included, and keeps deadlines out of its statement cache."""
 
+import asyncio
 import re
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Final
 
-from asyncpg.connection import Connection
-from asyncpg.cursor import BaseCursor
-from asyncpg.pool import PoolConnectionHolder
-from asyncpg.prepared_stmt import PreparedStatement
-
-from pgdeadline.app.hooks import (
-    Method,
-    announced,
-    may_begin,
-    patch,
-    reusable_comment,
-    untagged_async,
-)
-from pgdeadline.app.tags import comment, tag
+from pgdeadline.app.chores import chore, pool_wait, untagged, untagged_async
+from pgdeadline.app.context import current_scope
+from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
+from pgdeadline.app.libraries import fitting, needs, note_hooked
+from pgdeadline.app.tags import comment, place, tag
 
 _OWN_BEGIN: Final = re.compile(r"BEGIN[A-Z ]*;")
 _in_batch: Final = ContextVar("pgdeadline_in_batch", default=False)
@@ -26,22 +18,73 @@ _in_batch: Final = ContextVar("pgdeadline_in_batch", default=False)
 
 def install() -> None:
     """Tag the SQL of every asyncpg connection of this process, open ones too."""
-    patch(Connection, "execute", _execute)
-    patch(Connection, "_executemany", _execute_many)
-    patch(Connection, "_get_statement", _get_statement)
-    patch(Connection, "_copy_in", _copy)
-    patch(Connection, "_copy_out", _copy)
-    patch(PreparedStatement, "_PreparedStatement__do_execute", _run_prepared)
-    for name in ("_bind", "_bind_exec", "_exec"):
-        patch(BaseCursor, name, _run_cursor)
-    for name in ("connect", "acquire", "release"):  # these run init=, setup= and reset=
-        patch(PoolConnectionHolder, name, untagged_async)
+    with fitting("asyncpg"):
+        from asyncpg import connect_utils
+        from asyncpg.connection import Connection
+        from asyncpg.cursor import BaseCursor
+        from asyncpg.pool import Pool, PoolConnectionHolder
+        from asyncpg.prepared_stmt import PreparedStatement
+        from asyncpg.transaction import Transaction
+
+        needs(Connection, "_protocol", "_stmt_cache_enabled", "_top_xact")
+        needs(PreparedStatement, "_connection", "_query")
+        needs(BaseCursor, "_check_ready")
+        needs(Pool, "_queue")
+        patch(Transaction, "start", _start_transaction)
+        patch(Connection, "execute", _execute)
+        patch(Connection, "_executemany", _execute_many)
+        patch(Connection, "_get_statement", _get_statement)
+        patch(Connection, "_copy_in", _copy)
+        patch(Connection, "_copy_out", _copy)
+        patch(PreparedStatement, "_PreparedStatement__do_execute", _run_prepared)
+        for name in ("_bind", "_bind_exec", "_exec"):
+            patch(BaseCursor, name, _run_cursor)
+        patch(Pool, "_acquire", _acquire)
+        patch(PoolConnectionHolder, "connect", _fill_pool)
+        patch(PoolConnectionHolder, "release", untagged_async)
+        # A socket's listeners and a pool's timers would keep their first request's context.
+        patch(connect_utils, "_connect", untagged_async)
+        patch(PoolConnectionHolder, "_setup_inactive_callback", untagged)
+    note_hooked("asyncpg")
+
+
+async def _acquire(original: Method, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the wait is timed here. To cancel a login would keep a pool from ever growing."""
+    if pool._queue is not None:
+        patch(pool._queue, "get", _wait_for_connection)
+    with chore():
+        return await original(pool, *args, **kwargs)
+
+
+async def _wait_for_connection(original: Method) -> Any:
+    with pool_wait(None, TimeoutError) as seconds:
+        async with asyncio.timeout(seconds):
+            return await original()
+
+
+async def _fill_pool(original: Method, holder: Any) -> Any:
+    """`init=` has the deadline of a request that waits for it, not of one that made the pool."""
+    scope = current_scope()
+    return await (
+        original(holder) if scope and scope.is_chore else untagged_async(original, holder)
+    )
+
+
+async def _start_transaction(original: Method, transaction: Any) -> None:
+    try:
+        await original(transaction)
+    except Exception:
+        # After a refused BEGIN, asyncpg would take the next transaction for a nested one.
+        connection = transaction._connection
+        if connection._top_xact is transaction:
+            connection._top_xact = None
+        raise
 
 
 async def _announce(connection: Any, query: str, limit: float | None = None) -> None:
     """Give an open transaction the current tags, unless it has them, before `query` runs."""
     prefix = comment()
-    if prefix and connection.is_in_transaction() and announced.get(connection) != prefix:
+    if prefix and connection.is_in_transaction() and not is_announced(connection, prefix):
         # A comment alone takes no snapshot and runs even in a failed transaction.
         # asyncpg stumbles over its reply, which has no command tag.
         with suppress(AttributeError):
@@ -56,12 +99,18 @@ def _forget_if_new_transaction(connection: Any, query: str) -> None:
 
 
 async def _execute(original: Method, connection: Any, query: str, *args: Any, **kwargs: Any) -> Any:
-    if not args:  # a simple Query, which is never cached
-        _forget_if_new_transaction(connection, query)
-        # After a refused BEGIN, asyncpg would take the next transaction for a nested one.
-        if not _OWN_BEGIN.fullmatch(query):
-            query = tag(query)
-    return await original(connection, query, *args, **kwargs)
+    if args:
+        return await original(connection, query, *args, **kwargs)
+    # A simple Query, which is never cached.
+    _forget_if_new_transaction(connection, query)
+    if not _OWN_BEGIN.fullmatch(query):
+        return await original(connection, tag(query), **kwargs)
+    with chore():  # BEGIN is where a transaction waits for a slot
+        prefix = comment()
+    status = await original(connection, prefix + query, **kwargs)
+    if prefix:
+        announced[connection] = prefix
+    return status
 
 
 async def _execute_many(original: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,9 +131,9 @@ async def _get_statement(
     if not kept_by_caller and not connection.is_in_transaction() and (exact := comment()):
         cacheable = connection._stmt_cache_enabled and not _in_batch.get()
         if cacheable and (reusable := reusable_comment()) is not None:
-            query = reusable + query
+            query = place(reusable, query)
         else:
-            query = exact + query
+            query = place(exact, query)
             options["use_cache"] = False
     return await original(connection, query, limit, **options)
 

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final, NotRequired, TypedDict
 
+from pgdeadline.app.blocks import Block, deadline_at
+from pgdeadline.app.context import Name
+from pgdeadline.app.tracing import active_traceparent
 from pgdeadline.durations import parse_duration
 
 _MAX_LENGTH: Final = 200  # of a header's value
@@ -34,6 +37,15 @@ class Request:
     deadline: float
     request_id: str | None
     traceparent: str | None
+
+    def block(self, route: Name) -> Block:
+        return deadline_at(
+            self.deadline,
+            route=route,
+            request_id=self.request_id,
+            # The service's own span continues the caller's trace, or has replaced it on purpose.
+            traceparent=self.traceparent and (lambda: active_traceparent() or self.traceparent),
+        )
 
 
 class HeaderReader:
@@ -68,8 +80,7 @@ class HeaderReader:
     def _timeouts(self, headers: Headers) -> Iterator[float]:
         yield self._timeout
         for value in _values(headers, "grpc-timeout"):
-            if match := _GRPC.fullmatch(value):
-                yield int(match[1]) * _GRPC_UNITS[match[2]]
+            yield grpc_seconds(value)
         for value in _values(headers, "x-envoy-expected-rq-timeout-ms"):
             if _NUMBER.fullmatch(value) and float(value) > 0:  # to Envoy, 0 is no limit
                 yield float(value) / 1000
@@ -81,6 +92,12 @@ class HeaderReader:
                 yield parse_duration(value + unit)
             except ValueError:
                 continue
+
+
+def grpc_seconds(value: str) -> float:
+    """A value that cannot be read is no limit."""
+    match = _GRPC.fullmatch(value)
+    return int(match[1]) * _GRPC_UNITS[match[2]] if match else math.inf
 
 
 def _name(header: str) -> str:

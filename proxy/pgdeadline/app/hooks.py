@@ -9,8 +9,9 @@ from functools import wraps
 from typing import Any, Final, TypeAlias
 from weakref import WeakKeyDictionary
 
-from pgdeadline.app.context import current_scope, no_deadline
+from pgdeadline.app.context import current_scope
 from pgdeadline.app.tags import write
+from pgdeadline.app.tracing import is_sampled
 
 Method: TypeAlias = Callable[..., Any]
 
@@ -28,6 +29,12 @@ _patching: Final = threading.Lock()
 
 # Connection -> the comment that the proxy has seen in its open transaction.
 announced: Final[WeakKeyDictionary[Any, str]] = WeakKeyDictionary()
+_SPAN: Final = re.compile(r"-[0-9a-f]{16}(?=-[0-9a-f]{2}'\*/ $)")
+
+
+def is_announced(connection: Any, tags: str) -> bool:
+    """A tracer may open a span for each statement, which is not worth a round trip."""
+    return _SPAN.sub("", announced.get(connection, "")) == _SPAN.sub("", tags)
 
 
 def may_begin(sql: str) -> bool:
@@ -35,13 +42,15 @@ def may_begin(sql: str) -> bool:
 
 
 def reusable_comment() -> str | None:
-    """Tags that a cached statement may keep, or None if only the exact deadline will do."""
+    """Tags that a cached statement may keep, or None if only the exact ones will do."""
     scope = current_scope()
     if scope is None:
         return ""
-    if scope.deadline is None:
+    if is_sampled():
+        return None
+    if (due := scope.due()) is None:
         return write(route=scope.route())
-    left = (scope.deadline - time.time()) * 1000
+    left = (due - time.time()) * 1000
     index = bisect.bisect_left(_ROUND_TIMEOUTS, left)
     if index == len(_ROUND_TIMEOUTS) or _ROUND_TIMEOUTS[index] - left > _SLACK:
         return None
@@ -62,14 +71,3 @@ def patch(owner: object, name: str, hook: Method) -> None:
 
         vars(hooked)["_pgdeadline"] = True
         setattr(owner, name, hooked)
-
-
-def untagged(original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    """A hook for housekeeping, which must not fail because some request is late."""
-    with no_deadline():
-        return original(*args, **kwargs)
-
-
-async def untagged_async(original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    with no_deadline():
-        return await original(*args, **kwargs)

@@ -5,49 +5,48 @@ had their turn, and it is known whether a statement is to be prepared.
 """
 
 import copy
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import psycopg
-from psycopg import generators, pq
-from psycopg._connection_base import BaseConnection
-from psycopg._cursor_base import BaseCursor
-from psycopg._preparing import Prepare
-from psycopg.client_cursor import ClientCursorMixin
+from psycopg import pq
 from psycopg.sql import Composable
 
-from pgdeadline.app.hooks import (
-    Method,
-    announced,
-    may_begin,
-    patch,
-    reusable_comment,
-    untagged,
-    untagged_async,
-)
-from pgdeadline.app.tags import comment, tag
+from pgdeadline.app.chores import chore
+from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
+from pgdeadline.app.libraries import fitting, needs, note_hooked
+from pgdeadline.app.tags import comment, place, tag
+
+with fitting("psycopg"):
+    from psycopg import generators
+    from psycopg._preparing import Prepare
+    from psycopg.client_cursor import ClientCursorMixin
 
 
 def install() -> None:
     """Tag the SQL of every psycopg 3 connection of this process, open ones too."""
-    patch(BaseCursor, "_execute_send", _send_unprepared)
-    patch(ClientCursorMixin, "_execute_send", _send_unprepared)
-    patch(BaseCursor, "_maybe_prepare_gen", _run)
-    patch(BaseConnection, "_exec_command", _run_command)
+    with fitting("psycopg"):
+        cursor = psycopg.Cursor.__base__  # the module that it is in differs between versions
+        needs(cursor, "_get_prepared", "_query")
+        patch(cursor, "_execute_send", _send_unprepared)
+        patch(ClientCursorMixin, "_execute_send", _send_unprepared)
+        patch(cursor, "_maybe_prepare_gen", _run)
+        patch(psycopg.Transaction, "__enter__", _enter)
+        patch(psycopg.AsyncTransaction, "__aenter__", _enter_async)
+        patch(psycopg.Connection.__base__, "_exec_command", _run_command)
     if find_spec("psycopg_pool"):
-        from psycopg_pool import AsyncConnectionPool, ConnectionPool
+        from pgdeadline.app import psycopg_pool
 
-        # Workers inherit the context of whichever request happened to open the pool.
-        for name in ("_connect", "_reset_connection", "_check_connection", "check"):
-            patch(ConnectionPool, name, untagged)
-            patch(AsyncConnectionPool, name, untagged_async)
+        psycopg_pool.install()
+    note_hooked("psycopg")
 
 
 def _prefixed(query: Any, prefix: str) -> Any:
     if prefix:
         query = copy.copy(query)  # executemany() uses it again
-        query.query = prefix.encode() + query.query
+        query.query = place(prefix, query.query)
     return query
 
 
@@ -61,7 +60,7 @@ def _send_unprepared(original: Method, cursor: Any, query: Any, **options: Any) 
 
 def _run(
     original: Method, cursor: Any, query: Any, *, prepare: bool | None = None, **options: Any
-) -> Generator[Any, Any, None]:
+) -> Generator[Any, Any, Any]:
     connection = cursor.connection
     prefix = comment()
     if prefix and prepare is not False and cursor._get_prepared(query, True)[0] is not Prepare.NO:
@@ -69,7 +68,7 @@ def _run(
         if connection._pipeline:
             # The status lags here, and a timeout would start only when earlier work is done.
             in_transaction = not connection.autocommit or connection._num_transactions
-            if not in_transaction or announced.get(connection) != prefix:
+            if not in_transaction or not is_announced(connection, prefix):
                 prepare = False
         elif status == pq.TransactionStatus.IDLE:
             reusable = reusable_comment()
@@ -79,12 +78,12 @@ def _run(
                 query = _prefixed(query, reusable)
         elif (
             status == pq.TransactionStatus.INTRANS
-            and announced.get(connection) != prefix
+            and not is_announced(connection, prefix)
             and cursor._get_prepared(query, prepare)[0] is not Prepare.NO
         ):
             yield from _announce(connection, prefix)
     try:
-        yield from original(cursor, query, prepare=prepare, **options)
+        return (yield from original(cursor, query, prepare=prepare, **options))
     finally:
         if connection in announced and may_begin(query.query.decode("latin-1")):
             del announced[connection]
@@ -99,13 +98,39 @@ def _announce(connection: Any, prefix: str) -> Generator[Any, Any, None]:
     announced[connection] = prefix
 
 
+@contextmanager
+def _forgetting_refused_begin(connection: Any) -> Iterator[None]:
+    """psycopg counts a block before its BEGIN. Older versions go on counting one that failed."""
+    depth = connection._num_transactions
+    try:
+        yield
+    except psycopg.Error:
+        connection._num_transactions = depth
+        raise
+
+
+def _enter(original: Method, transaction: Any) -> Any:
+    with _forgetting_refused_begin(transaction.connection):
+        return original(transaction)
+
+
+async def _enter_async(original: Method, transaction: Any) -> Any:
+    with _forgetting_refused_begin(transaction.connection):
+        return await original(transaction)
+
+
 def _run_command(original: Method, connection: Any, command: Any, *args: Any, **kwargs: Any) -> Any:
-    """psycopg's own commands. BEGIN gets no tag: `transaction()` does not survive its refusal."""
+    """psycopg's own commands. BEGIN is where a transaction waits for a slot."""
     if isinstance(command, Composable):
         command = command.as_bytes(connection)
     if isinstance(command, bytes):
         if command.startswith(b"BEGIN"):
+            with chore():
+                prefix = comment()
+            command = place(prefix, command)
             announced.pop(connection, None)
+            if prefix:
+                announced[connection] = prefix
         elif command.startswith((b"FETCH", b"MOVE")):
             command = tag(command)
     return original(connection, command, *args, **kwargs)

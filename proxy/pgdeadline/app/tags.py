@@ -3,15 +3,23 @@
 import re
 import sys
 import zlib
-from typing import TYPE_CHECKING, Final, overload
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
-from pgdeadline.app.context import current_scope
+from pgdeadline.app.context import current_scope, resolve
+from pgdeadline.app.tracing import active_traceparent
 
 if TYPE_CHECKING:
     from psycopg.sql import Composable
 
 _MAX_VALUE: Final = 200  # the proxy cuts names there
 _UNSAFE: Final = re.compile(r"[^A-Za-z0-9_./{}<>()\[\]^|# :-]|(?<=-)-")
+
+# Comments that lose their effect behind ours. Before Postgres 17, pg_hint_plan reads a hint only
+# if nothing but these characters precede it. Pgpool reads /*NO LOAD BALANCE*/ only at the start.
+_FIRST: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/|/\*[A-Z ]++\*/"
+_FIRST_IN_TEXT: Final = re.compile(_FIRST, re.ASCII)
+_FIRST_IN_BYTES: Final = re.compile(_FIRST.encode())
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -34,16 +42,49 @@ def write(**tags: object) -> str:
 
 
 def comment() -> str:
-    """The current tags, ready to go in front of SQL."""
+    """The current tags, ready for `place`."""
     scope = current_scope()
     if scope is None:
         return ""
+    due = scope.due()
     return write(
-        deadline=scope.deadline and int(scope.deadline * 1000),
+        deadline=due and int(due * 1000),
         route=scope.route(),
         request_id=scope.request_id,
-        traceparent=scope.traceparent,
+        traceparent=resolve(scope.traceparent) or active_traceparent(),
     )
+
+
+def _position(sql: str | bytes) -> int:
+    first = _FIRST_IN_TEXT.match(sql) if isinstance(sql, str) else _FIRST_IN_BYTES.match(sql)
+    return first.end() if first else 0
+
+
+def place(tags: str, sql: AnyStr) -> AnyStr:
+    """`sql` with the comment `tags` in front, or just behind a comment that must be the first."""
+    at = _position(sql)
+    return sql[:at] + (tags if isinstance(sql, str) else tags.encode()) + sql[at:]
+
+
+def _parts(module: Any, sql: Any) -> Iterator[Any]:
+    if isinstance(sql, module.Composed):
+        for part in sql:
+            yield from _parts(module, part)
+    else:
+        yield sql
+
+
+def _place_in_composed(module: Any, tags: str, sql: Any) -> Any:
+    parts = list(_parts(module, sql))
+    # Names and values cannot be rendered without a connection, and cannot end a comment.
+    texts = [part.as_string(None) if isinstance(part, module.SQL) else "x" for part in parts]
+    if at := _position("".join(texts)):
+        for index, text in enumerate(texts):
+            if at <= len(text):
+                parts[index] = module.SQL(text[:at] + tags + text[at:])
+                return module.Composed(parts)
+            at -= len(text)
+    return module.SQL(tags) + sql
 
 
 @overload
@@ -53,16 +94,16 @@ def tag(sql: bytes) -> bytes: ...
 @overload
 def tag(sql: "Composable") -> "Composable": ...
 def tag(sql: object) -> object:
-    """`sql` with the current tags in front, or unchanged if there are none."""
+    """`sql` with the current tags, or unchanged if there are none."""
     prefix = comment()
     if not prefix:
         return sql
     if isinstance(sql, str):
-        return prefix + sql
+        return place(prefix, sql)
     if isinstance(sql, bytes):
-        return prefix.encode() + sql
+        return place(prefix, sql)
     for name in ("psycopg.sql", "psycopg2.sql"):
         module = sys.modules.get(name)
         if module and isinstance(sql, module.Composable):
-            return module.SQL(prefix) + sql
+            return _place_in_composed(module, prefix, sql)
     raise TypeError(f"tag() takes str, bytes or psycopg's composed SQL, not {type(sql).__name__}")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from pgdeadline.app import deadline_at
 from pgdeadline.app.errors import answer_for
 from pgdeadline.app.headers import HeaderReader, Options
+from pgdeadline.app.libraries import hook_imported
 
 ROUTE_KEY = "pgdeadline.route"
 
@@ -20,17 +20,13 @@ class DeadlineMiddleware:
     def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
         self.app = app
         self._reader = HeaderReader(**options)
+        hook_imported()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = self._reader.read(
             lambda name: environ.get("HTTP_" + name.upper().replace("-", "_")), time.time()
         )
-        with deadline_at(
-            request.deadline,
-            route=lambda: environ.get(ROUTE_KEY),
-            request_id=request.request_id,
-            traceparent=request.traceparent,
-        ):
+        with request.block(lambda: environ.get(ROUTE_KEY)):
             # The thread's own context never holds the deadline, even if nobody closes the body.
             context = contextvars.copy_context()
         head = _Head(start_response)

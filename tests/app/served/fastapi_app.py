@@ -1,11 +1,12 @@
 import os
 
+import httpx
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from pgdeadline.app import sqlalchemy
+from pgdeadline.app import send_deadlines, sqlalchemy
 from pgdeadline.app.asgi import DeadlineMiddleware
 
 LIMIT = "SELECT in_force('statement_timeout') || ' '"
@@ -15,6 +16,7 @@ sqlalchemy.install(engine)
 sqlalchemy.install(sync_engine)
 app = FastAPI()
 app.add_middleware(DeadlineMiddleware, timeout=20, cancel_on_disconnect=True)
+client = send_deadlines(httpx.AsyncClient(timeout=60, trust_env=False, verify=False))
 shop = FastAPI()
 app.mount("/shop", shop)
 
@@ -32,6 +34,12 @@ def sync_value(sql):
 @app.api_route("/slow", methods=["GET", "POST"])
 async def slow(request: Request):
     return await value(f"SELECT pg_sleep(30), {len(await request.body())}")
+
+
+@app.get("/call")
+async def call(url: str):
+    reply = await client.get(url)
+    return PlainTextResponse(reply.text, reply.status_code)
 
 
 @app.get("/locked")

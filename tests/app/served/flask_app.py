@@ -1,9 +1,10 @@
 import os
 
-from flask import Flask
+import requests
+from flask import Flask, request
 from sqlalchemy import create_engine, text
 
-from pgdeadline.app import flask, sqlalchemy
+from pgdeadline.app import flask, send_deadlines, sqlalchemy
 
 LIMIT = "SELECT in_force('statement_timeout') || ' '"
 engine = create_engine(os.environ["DATABASE_URL"].replace("://", "+psycopg://"))
@@ -20,6 +21,14 @@ def value(sql):
 @app.get("/slow")
 def slow():
     return value("SELECT pg_sleep(30)")
+
+
+@app.get("/call")
+def call():
+    with send_deadlines(requests.Session()) as session:
+        session.trust_env = False
+        reply = session.get(request.args["url"])
+    return reply.text, reply.status_code
 
 
 @app.get("/locked")

@@ -17,7 +17,6 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse
 
-from pgdeadline.app import deadline_at
 from pgdeadline.app.django import db
 from pgdeadline.app.errors import Answer, answer_for
 from pgdeadline.app.headers import HeaderReader
@@ -62,12 +61,7 @@ class DeadlineMiddleware:
 
     def _deadline(self, request: HttpRequest) -> Deadline:
         read = self._reader.read(request.headers.get, time.time())
-        return lambda: deadline_at(
-            read.deadline,
-            route=lambda: _route(request),
-            request_id=read.request_id,
-            traceparent=read.traceparent,
-        )
+        return lambda: read.block(lambda: _route(request))
 
 
 def _route(request: HttpRequest) -> str | None:
