@@ -16,6 +16,7 @@ demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
 
 test: servers
+	@$(BIN)/python -m tests.app.oldest
 	$(PYTEST) --ignore=tests/compat $(ARGS)
 
 # The tests that bear most on the data path, against the build that `pip install` gives.
@@ -37,7 +38,6 @@ test-on-%: $(VENV)/.dev
 # One process, because the tests of a driver share one run of its program.
 compat: servers
 	@$(BIN)/python -m tests.compat.runtimes
-	@$(BIN)/python -m tests.compat.oldest
 	$(BIN)/pytest tests/compat $(ARGS)
 
 lint: $(VENV)/.dev

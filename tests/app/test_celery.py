@@ -39,10 +39,11 @@ class Worker(Process):
             "control_folder": f"{self.folder}/control",
         }
 
-    def run(self, name, **options):
+    def send(self, name, **options):
+        """Gives a function that waits for the result."""
         with deadline_after(-1, route="/orders"):
             result = self.app.send_task(name, **options)
-        return result.get(timeout=60, interval=0.02, propagate=False)
+        return lambda: result.get(timeout=60, interval=0.02, propagate=False)
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +60,21 @@ def proxy(postgres):
 def test_worker(proxy, postgres, database, wait_until):
     postgres.sql("CREATE SEQUENCE failures", database=database)
     with Worker(sqlalchemy_url(proxy, "psycopg2", database)) as worker:
-        for name, options, seconds in [
+        cases = [
             ("plain", {}, 300),
             ("plain", {"time_limit": 50}, 49),
             ("limited", {}, 100),
             ("limited", {"soft_time_limit": 150}, 150),
-        ]:
-            left, sql = worker.run(name, task_id=f"t{seconds}", **options)
+        ]
+        results = [worker.send(name, task_id=f"t{n}", **options) for name, options, n in cases]
+        slow = worker.send("slow", soft_time_limit=0.2)
+        for (name, _, seconds), result in zip(cases, results, strict=True):
+            left, sql = result()
             assert seconds - 10 < left < seconds + 0.1
             assert f"route='{name}',request_id='t{seconds}'" in sql
 
         start = time.monotonic()
-        error = worker.run("slow", soft_time_limit=0.2)
+        error = slow()
         assert time.monotonic() - start < 15
         assert "SoftTimeLimit" in repr(error) or "statement timeout" in str(error)
         assert not postgres.running("pg_sleep(30)")

@@ -315,7 +315,7 @@ from pgdeadline.app.django import db
 
 pg = dict(ENGINE="django.db.backends.postgresql", NAME="postgres", USER="postgres",
           HOST=host, PORT=port, PASSWORD=password, TIME_ZONE="Asia/Tokyo")
-settings.configure(DATABASES={"default": pg, "other": dict(pg)})
+settings.configure(DATABASES={"default": pg, "other": dict(pg)}, USE_TZ=True)
 connections["default"].ensure_connection()
 db.install()
 db.install()

@@ -9,7 +9,7 @@ import pytest
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app.libraries import OLDEST, UnsupportedVersion
 from tests.app.helpers import run_script, sqlalchemy_url
-from tests.compat.oldest import PINS
+from tests.app.oldest import PINS
 from tests.support.postgres import VERSIONS
 
 

@@ -154,7 +154,7 @@ pg = dict(ENGINE="django.db.backends.postgresql", NAME="postgres", USER="postgre
 settings.configure(
     DATABASES={"default": pg, "holder": dict(pg)}, ROOT_URLCONF="__main__", ALLOWED_HOSTS=["*"],
     MIDDLEWARE=["pgdeadline.app.django.middleware.DeadlineMiddleware"], USE_TZ=True,
-    PGDEADLINE={"timeout": 30},
+    PGDEADLINE={"timeout": 30}, SECRET_KEY="test",
 )
 django.setup()
 

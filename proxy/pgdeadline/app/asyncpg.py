@@ -6,8 +6,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Final
 
-from pgdeadline.app.chores import chore, pool_wait, untagged, untagged_async
-from pgdeadline.app.context import current_scope
+from pgdeadline.app.chores import chore, in_chore, pool_wait, untagged, untagged_async
 from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, needs, note_hooked
 from pgdeadline.app.tags import comment, place, tag
@@ -64,10 +63,7 @@ async def _wait_for_connection(original: Method) -> Any:
 
 async def _fill_pool(original: Method, holder: Any) -> Any:
     """`init=` has the deadline of a request that waits for it, not of one that made the pool."""
-    scope = current_scope()
-    return await (
-        original(holder) if scope and scope.is_chore else untagged_async(original, holder)
-    )
+    return await (original(holder) if in_chore() else untagged_async(original, holder))
 
 
 async def _start_transaction(original: Method, transaction: Any) -> None:
@@ -124,7 +120,9 @@ async def _execute_many(original: Method, /, *args: Any, **kwargs: Any) -> Any:
 async def _get_statement(
     original: Method, connection: Any, query: str, limit: float | None, **options: Any
 ) -> Any:
-    if options.get("ignore_custom_codec"):  # asyncpg is looking up types
+    # asyncpg is looking up types. Stopped halfway, it would leave `jit` off on a connection that
+    # stays in use; one that fails its set-up is dropped.
+    if options.get("ignore_custom_codec") and not in_chore():
         return await original(connection, query, limit, **options)
     await _announce(connection, query, limit)
     kept_by_caller = options.get("named", False) is not False or not options.get("use_cache", True)

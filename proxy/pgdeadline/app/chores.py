@@ -20,14 +20,9 @@ def chore() -> AbstractContextManager[None]:
     return using(scope and replace(scope, is_chore=True))
 
 
-def as_chore(original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    with chore():
-        return original(*args, **kwargs)
-
-
-async def as_chore_async(original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    with chore():
-        return await original(*args, **kwargs)
+def in_chore() -> bool:
+    scope = current_scope()
+    return scope is not None and scope.is_chore
 
 
 def untagged(original: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """The oldest libraries that the app helpers allow, in a folder to put ahead on PYTHONPATH.
 
-`python -m tests.compat.oldest` installs them.
+`python -m tests.app.oldest` installs them.
 """
 
 import hashlib
