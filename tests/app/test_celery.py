@@ -1,6 +1,7 @@
 """A real prefork worker, through the proxy to Postgres, and eager tasks."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -29,6 +30,7 @@ class Worker(Process):
             [sys.executable, "-m", *command.split()],
             cwd=Path(__file__).parent / "served",
             env={**os.environ, "DATABASE_URL": self.url, "FOLDER": str(self.folder)},
+            start_new_session=True,
         )
         self.app = Celery(
             broker="filesystem://", backend=f"file://{self.folder}/results", set_as_current=False
@@ -38,6 +40,12 @@ class Worker(Process):
             "data_folder_out": f"{self.folder}/queue",
             "control_folder": f"{self.folder}/control",
         }
+
+    def stop(self):
+        """With its child, and at once: a warm shutdown takes seconds."""
+        if self.process is not None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self.process.wait()
 
     def send(self, name, **options):
         """Gives a function that waits for the result."""

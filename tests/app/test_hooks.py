@@ -17,6 +17,7 @@ from pgdeadline.app import asyncpg as asyncpg_hook
 from pgdeadline.app import deadline_after
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app import sqlalchemy as sqlalchemy_hook
+from pgdeadline.app.hooks import announced
 from tests.app.helpers import accepted, run_script, sqlalchemy_url
 
 SLOW = "SELECT pg_sleep(20)"
@@ -297,6 +298,22 @@ def test_sync_sqlalchemy(proxy, driver):
     with engine.connect() as connection, deadline_after(30):
         assert connection.scalar(text("SELECT current_query()")).count("deadline=") == 1
     engine.dispose()
+
+
+@pytest.mark.parametrize("name", ["psycopg", "asyncpg"])
+def test_new_spans_of_one_trace_are_not_announced(proxy, name):
+    tracer = TracerProvider().get_tracer("t")
+
+    async def main():
+        async with connect(name, proxy, autocommit=False) as driver:
+            with deadline_after(30), tracer.start_as_current_span("request"):
+                async with driver.transaction():
+                    seen = set(announced.values())
+                    with tracer.start_as_current_span("statement"):
+                        await driver.run("SELECT 1")
+                    assert seen and set(announced.values()) <= seen
+
+    asyncio.run(main())
 
 
 def test_sqlalchemy_refuses_another_database():

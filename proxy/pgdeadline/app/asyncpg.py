@@ -39,6 +39,7 @@ def install() -> None:
         for name in ("_bind", "_bind_exec", "_exec"):
             patch(BaseCursor, name, _run_cursor)
         patch(Pool, "_acquire", _acquire)
+        patch(PoolConnectionHolder, "acquire", _set_up)
         patch(PoolConnectionHolder, "connect", _fill_pool)
         patch(PoolConnectionHolder, "release", untagged_async)
         # A socket's listeners and a pool's timers would keep their first request's context.
@@ -51,12 +52,16 @@ async def _acquire(original: Method, pool: Any, *args: Any, **kwargs: Any) -> An
     """Only the wait is timed here. To cancel a login would keep a pool from ever growing."""
     if pool._queue is not None:
         patch(pool._queue, "get", _wait_for_connection)
+    return await original(pool, *args, **kwargs)
+
+
+async def _set_up(original: Method, holder: Any) -> Any:
     with chore():
-        return await original(pool, *args, **kwargs)
+        return await original(holder)
 
 
 async def _wait_for_connection(original: Method) -> Any:
-    with pool_wait(None, TimeoutError) as seconds:
+    with chore(), pool_wait(None, TimeoutError) as seconds:
         async with asyncio.timeout(seconds):
             return await original()
 

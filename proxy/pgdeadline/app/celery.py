@@ -14,7 +14,7 @@ from pgdeadline.app.context import using
 from pgdeadline.app.hooks import Method, patch
 from pgdeadline.app.libraries import fitting, hook_imported
 
-# Celery's own exception comes first, so a task that catches it still gets that one alone.
+# A punctual worker raises its own exception first, so that the task gets only that one.
 _AFTER_SOFT: Final = 0.05
 # The hard limit kills the process. A task that fails a little earlier can report it and retry.
 _SHARE_BEFORE_HARD: Final = 0.1

@@ -57,13 +57,19 @@ def reusable_comment() -> str | None:
     return write(timeout=f"{_ROUND_TIMEOUTS[index]}ms", route=scope.route())
 
 
+def _is_patched(owner: object, name: str) -> bool:
+    # wraps() copies the mark, so it shows through a tracer's later wrapper too.
+    return hasattr(getattr(owner, name), "_pgdeadline")
+
+
 def patch(owner: object, name: str, hook: Method) -> None:
     """Make `owner.name(...)` call `hook(original, ...)`, once however often this is called."""
+    if _is_patched(owner, name):  # the usual case, which some hooks meet at each query
+        return
     with _patching:
-        original = getattr(owner, name)
-        # wraps() copies the mark, so it shows through a tracer's later wrapper too.
-        if getattr(original, "_pgdeadline", False):
+        if _is_patched(owner, name):
             return
+        original = getattr(owner, name)
 
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
