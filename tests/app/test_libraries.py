@@ -79,6 +79,23 @@ def test_a_hook_that_nobody_asked_for_reports_a_misfit_once_at_start():
     assert rest == ["started", "/*deadline"]
 
 
+NO_HOOK = """
+import logging, psycopg2, sys
+from pgdeadline.app import deadline_after, tag
+
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+for _ in range(2):
+    with deadline_after(1):
+        eval(sys.argv[1])
+"""
+
+
+def test_a_driver_without_a_hook_is_reported_unless_the_app_tags_by_hand():
+    (warning,) = run_script(NO_HOOK, "None")
+    assert warning.startswith("psycopg2 has no hook")
+    assert run_script(NO_HOOK, "tag('')") == []
+
+
 def test_install_refuses_a_version_that_it_does_not_fit(monkeypatch):
     monkeypatch.setattr(psycopg, "__version__", "3.0.18")
     with pytest.raises(UnsupportedVersion, match=r"3\.1\.8 or later, and found psycopg 3\.0\.18"):

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, Final, TypeVar, cast
 
 from pgdeadline.app.context import Name, Scope, current_scope, using
-from pgdeadline.app.libraries import hook_imported, hook_latecomers
+from pgdeadline.app.libraries import hook_imported, report_misses
 from pgdeadline.durations import parse_duration
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -67,7 +67,7 @@ def _inside(scope: Scope | None) -> Iterator[None]:
             yield
     finally:
         if scope is not None:
-            hook_latecomers()
+            report_misses()
 
 
 async def _await_inside(scope: Scope | None, work: Awaitable[Any]) -> Any:

@@ -19,7 +19,8 @@ OLDEST: Final = {
 
 # The modules whose hooks every deadline needs. Ours has the same name under pgdeadline.app.
 _DATABASE: Final = ("django.db", "sqlalchemy", "psycopg", "asyncpg")
-_settled: Final[set[str]] = set()  # hooked, or known not to fit
+_WITHOUT_HOOK: Final = ("psycopg2", "pg8000")
+_settled: Final[set[str]] = set()  # hooked or reported, and "tag" once the app has called that
 _log: Final = logging.getLogger("pgdeadline.app")
 
 
@@ -80,10 +81,19 @@ def hook_imported() -> list[str]:
     return hooked
 
 
-def hook_latecomers() -> None:
+def report_misses() -> None:
+    """At the end of a block: say, once each, why its deadline may not have reached its SQL."""
     for module in hook_imported():
         _log.warning(
             "%s was first imported inside a deadline, so any SQL that it sent there had none. "
             "Later ones hold. Import it when the app starts.",
             module,
         )
+    for driver in _WITHOUT_HOOK:
+        if not _settled and sys.modules.get(driver):
+            _settled.add(driver)
+            _log.warning(
+                "%s has no hook, so a deadline reaches its SQL only through "
+                "cursor.execute(tag(sql)), and nothing has called tag() yet.",
+                driver,
+            )

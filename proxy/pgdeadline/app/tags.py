@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
 from pgdeadline.app.context import current_scope, resolve
+from pgdeadline.app.libraries import note_hooked
 from pgdeadline.app.tracing import active_traceparent
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ def tag(sql: bytes) -> bytes: ...
 def tag(sql: "Composable") -> "Composable": ...
 def tag(sql: object) -> object:
     """`sql` with the current tags, or unchanged if there are none."""
+    note_hooked("tag")
     prefix = comment()
     if not prefix:
         return sql
