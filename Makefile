@@ -16,6 +16,7 @@ demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
 
 test: servers
+	@$(BIN)/python -m tests.app.oldest
 	$(PYTEST) --ignore=tests/compat $(ARGS)
 
 # The tests that bear most on the data path, against the build that `pip install` gives.
