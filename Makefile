@@ -10,21 +10,21 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 # The tests start hundreds of proxies, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-compiled test-versions compat lint bench soak servers package-check config-check
+.PHONY: demo test test-compiled test-versions compat recipes lint bench soak servers package-check config-check
 
 demo: $(VENV)/.runtime
 	@$(BIN)/pgdeadline demo $(ARGS)
 
 test: servers
 	@$(BIN)/python -m tests.app.oldest
-	$(PYTEST) --ignore=tests/compat $(ARGS)
+	$(PYTEST) --ignore=tests/compat --ignore=tests/recipes $(ARGS)
 
 # The tests that bear most on the data path, against the build that `pip install` gives.
 # For all of them: make test-compiled ON_DATA_PATH=tests
 ON_DATA_PATH ?= tests/protocol tests/session tests/sql tests/wire/test_quick.py tests/policy tests/fuzz $(wildcard $(patsubst %,tests/e2e/test_%*.py, \
 	admission backpressure cancels expired modes repeats rolled_back same_random same_copy))
 test-compiled: servers $(COMPILED)
-	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat $(ON_DATA_PATH) $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(COMPILED) $(PYTEST) --ignore=tests/compat --ignore=tests/recipes $(ON_DATA_PATH) $(ARGS)
 
 # The proxy against a direct connection, on the versions that `make test` leaves out.
 # One of them: make test-on-16. Other targets take a list: make test TEST_POSTGRES='14 17'
@@ -39,6 +39,11 @@ test-on-%: $(VENV)/.dev
 compat: servers
 	@$(BIN)/python -m tests.compat.runtimes
 	$(BIN)/pytest tests/compat $(ARGS)
+
+# Rails and pgx 5, unpacked from Debian's packages. Needs apt, and takes minutes.
+recipes: servers
+	@$(BIN)/python -m tests.recipes.install
+	$(BIN)/pytest tests/recipes $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

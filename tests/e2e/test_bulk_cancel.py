@@ -10,8 +10,7 @@ import pytest
 from pgdeadline.net.session_cancels import SessionCancels
 from pgdeadline.net.storm import STORM, Storms, Waiting
 from pgdeadline.protocol.login import Login, Startup
-from pgdeadline.session.bulk_cancel import UNIX_SOCKET
-from pgdeadline.session.context import Context, UpstreamTraits
+from pgdeadline.session.context import UNIX_SOCKET, Context, UpstreamTraits
 from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
 from tests.e2e.helpers import SLEEP, timeout
@@ -107,7 +106,7 @@ def asleep(postgres, lender, servers):
     lender.server.send(wire.query(SLEEP))
     wait_running(postgres, lender.server.pid)
     servers.callback(postgres.sql, "SELECT pg_terminate_backend(%s)", [lender.server.pid])
-    return lender.session.as_victim(own_port=1)  # as behind a balancer
+    return lender.session.as_victim()  # it knows no port, as behind a balancer
 
 
 def test_a_backend_that_has_been_asked_is_known_by_its_age(postgres, connect, servers):

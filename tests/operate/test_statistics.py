@@ -39,8 +39,8 @@ def test_the_busiest_senders_stay():
     stats = run(QueryTable(), "a", 0)
     for number in range(1000):
         stats.note_call(OK, ("app", "shop", "", "busy" if number % 2 else str(number)), str(number))
-    assert len(stats.senders) == len(stats.routes) == MAX_SENDERS
-    assert stats.senders["app", "shop", "", "busy"] == 500
+    assert len(stats.senders.counts()) == len(stats.routes.counts()) == MAX_SENDERS
+    assert stats.senders.counts()["app", "shop", "", "busy"] == 500
 
 
 @pytest.mark.parametrize("workers", [1, 2])

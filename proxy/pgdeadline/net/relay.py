@@ -187,7 +187,7 @@ class Relay:
         log_entries(session.take_log())
         if self._cancels is None and session.wants_cancel():
             self._cancels = SessionCancels(
-                self._host.canceller, session, self.destination, self._server, self.report,
+                self._host.canceller, session, self.destination, self.report,
                 self._host.spawn, self._follow_timer,
             )  # fmt: skip
         if self._cancels is not None:

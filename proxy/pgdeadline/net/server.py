@@ -32,7 +32,7 @@ from pgdeadline.policy.policies import Policies
 from pgdeadline.protect.protector import TICK, Protector
 from pgdeadline.protocol.login import Login, Startup
 from pgdeadline.protocol.target import wants_primary
-from pgdeadline.session.context import Context
+from pgdeadline.session.context import UNIX_SOCKET, Context
 from pgdeadline.session.ending import Client
 from pgdeadline.session.session import Session
 from pgdeadline.session.view import Origin
@@ -324,8 +324,10 @@ class Proxy:
         if arrival is None:
             return False
         client, server, destination = handler.client, arrival.link, arrival.destination
+        own_end, now = server.transport.get_extra_info("sockname"), time.monotonic()
+        own_port = own_end[1] if isinstance(own_end, tuple) else UNIX_SOCKET
         session = Session(
-            self._context, arrival.login, arrival.server.traits, time.monotonic(), _origin(client)
+            self._context, arrival.login, arrival.server.traits, now, _origin(client), own_port
         )
         relay = Relay(self, session, destination, client.transport, server.transport)
         if handler.permit is not None:

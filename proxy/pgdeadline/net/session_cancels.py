@@ -7,7 +7,6 @@ from time import monotonic
 from pgdeadline.net.cancel import Canceller, Outcome
 from pgdeadline.net.storm import Login, Waiting, settle
 from pgdeadline.net.upstream import Destination
-from pgdeadline.session.bulk_cancel import UNIX_SOCKET
 from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
 
@@ -18,7 +17,6 @@ class SessionCancels:
         canceller: Canceller,
         session: Session,
         destination: Destination,
-        server: asyncio.Transport,
         report: Callable[[Callable[[float], None]], None],
         spawn: Callable[[Coroutine[None, None, None]], None],
         follow_timer: Callable[[], None],
@@ -29,8 +27,6 @@ class SessionCancels:
         self._report = report
         self._spawn = spawn
         self._follow_timer = follow_timer
-        own_end = server.get_extra_info("sockname")
-        self._port = own_end[1] if isinstance(own_end, tuple) else UNIX_SOCKET
         self._cancelling = False
         self._missed = False  # so the next one goes as a CancelRequest, which finds any backend
         self._taken: list[Waiting] = []  # the others' cancels that this connection is sending
@@ -68,7 +64,7 @@ class SessionCancels:
     async def _cancel(self) -> None:
         session, in_bulk = self._session, None
         if not (self._missed or session.is_pooled()):
-            in_bulk = Waiting(self._login(), session.as_victim(self._port), self._cancel_leaves)
+            in_bulk = Waiting(self._login(), session.as_victim(), self._cancel_leaves)
         outcome = await self._canceller.cancel(
             self._destination,
             session.key(),

@@ -48,8 +48,8 @@ def counts_of(stats: QueryStats, named: bool) -> QueryCounts:
         would_stop=stats.would_stop,
         running=stats.running,
         most_running=stats.most_running,
-        senders=_busiest(stats.senders.items()),
-        routes=stats.routes.copy(),
+        senders=_busiest(stats.senders.counts().items()),
+        routes=stats.routes.counts(),
     )
 
 
@@ -94,7 +94,7 @@ def costliest(queries: list[QueryCounts], count: int) -> list[QueryCounts]:
 
 def _pairs(counts: QueryCounts) -> list[tuple[Sender, float]]:
     return [
-        ((each["user"], each["database"], each["application"], each["client"]), each["calls"])
+        (Sender(each["user"], each["database"], each["application"], each["client"]), each["calls"])
         for each in counts["senders"]
     ]
 

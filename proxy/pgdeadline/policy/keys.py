@@ -77,6 +77,13 @@ def _switch(value: object) -> bool:
     return _text(value) in ("true", "on", "yes", "1")
 
 
+def _set_local(value: object) -> bool | str:
+    try:
+        return "always" if _text(value) == "always" else _switch(value)
+    except ValueError:
+        raise ValueError('write true, false or "always"') from None
+
+
 def _mode(value: object) -> Mode:
     if _text(value).upper() not in Mode.__members__:
         raise ValueError('write "enforce", "observe" or "off"')
@@ -129,7 +136,7 @@ BUDGET: Final[Keys] = {
     "transaction": _limit,
     "idle_in_transaction": _limit,
     "idle_blocking": _limit,
-    "set_local": _switch,
+    "set_local": _set_local,
     "tag_application_name": _switch,
 }
 ROUTE: Final[Keys] = {  # and a query

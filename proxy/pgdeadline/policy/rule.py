@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from math import inf
-from typing import Final
+from typing import Final, Literal
 
 NO_END: Final = 1 << 40  # as a count
 
@@ -53,7 +53,7 @@ class Rule:
     idle_blocking: float = inf
     deny: str | None = None  # the reason to show, which may be empty
     priority: Priority = Priority.NORMAL
-    set_local: bool = True
+    set_local: bool | Literal["always"] = True
     tag_application_name: bool = False
     slots: tuple[Slots, ...] = ()  # the query's, the route's, the tagged tenant's, the login's
     lock_attempts: int = 1

@@ -60,7 +60,7 @@ class PreparedNames:
             keeps = not request.parses or request.statement.in_block_after or self._keeps_text()
             fingerprint = request.fingerprint
             if not keeps and fingerprint is not None:
-                fingerprint = Fingerprint(fingerprint.id, "")
+                fingerprint = Fingerprint(fingerprint.id, "", fingerprint.is_read)
             return Prepared(request.statement, request.text if keeps else b"", fingerprint)
         if request.uses_statement is not None:
             return self._statements.get(request.uses_statement, UNSEEN)

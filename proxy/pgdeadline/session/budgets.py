@@ -26,6 +26,7 @@ from pgdeadline.session.context import Context
 from pgdeadline.session.guard import Guard
 from pgdeadline.session.job import Job
 from pgdeadline.session.opt_out import OptOuts
+from pgdeadline.session.queries import Sender
 from pgdeadline.session.tally import Series
 from pgdeadline.session.view import Origin
 from pgdeadline.sql.statement import Kind, Statement, Tags
@@ -62,7 +63,8 @@ class Budgets:
         # For statements without a route of their own.
         self._route = parameters.application()
         self._rule = self._policies.rule(self._tenant, self._route)
-        self._sender = (self._user, self._database, self._route, origin.host)
+        self._last_route, self._last_rule = self._route, self._rule  # to save most look-ups
+        self._sender = Sender(self._user, self._database, self._route, origin.host)
         self._series: Series | None = None  # made on first use
         self._transaction: Transaction | None = None  # the latest, which may be over
         # Close and Sync have no route, so they go by the statement before them.
@@ -115,7 +117,8 @@ class Budgets:
     def adopt_application_name(self) -> None:
         self._route = self._parameters.application()
         self._rule = self._policies.rule(self._tenant, self._route)
-        self._sender = (self._user, self._database, self._route, self._origin.host)
+        self._last_route, self._last_rule = self._route, self._rule
+        self._sender = Sender(self._user, self._database, self._route, self._origin.host)
         self._series = None
 
     def plan(self, request: Request, since: float, has_queued: bool, now: float) -> Job:
@@ -319,7 +322,12 @@ class Budgets:
 
     def _rule_for(self, transaction: Transaction, query: str) -> Rule:
         route, tag = self.route_of(transaction), transaction.tenant
-        rule = self._policies.rule(self._tenant, route, tag, query)
+        if tag is not None or (self._policies.queries and query in self._policies.queries):
+            rule = self._policies.rule(self._tenant, route, tag, query)
+        else:
+            if route != self._last_route:
+                self._last_route, self._last_rule = route, self._policies.rule(self._tenant, route)
+            rule = self._last_rule
         if not self.is_reloaded():
             return rule
         policies = self._context.policies

@@ -33,7 +33,6 @@ _BY_PORT: Final = (
     _SELECT + b"client_addr IS NOT DISTINCT FROM pg_catalog.inet_client_addr()"
     b" AND client_port=" + _PROOF,
 )
-UNIX_SOCKET: Final = -1  # the client_port of a backend that is reached over one
 
 # A backend's process id, and when it was asked or else the port of our end of its connection.
 Victim = tuple[int, int]

@@ -14,6 +14,7 @@ from pgdeadline.session.tally import Tally
 from pgdeadline.wire import quick
 
 MAX_PID: Final = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
+UNIX_SOCKET: Final = -1  # the client_port of a backend that is reached over one
 _FLUSH_TRIES: Final = 3
 _SAME_WRITE: Final = 0.02  # replies this close together may have left the server in one write
 
@@ -27,6 +28,7 @@ class UpstreamTraits:
         self._flush_honoured_at = inf  # for the first time
         self._allows_blocks = True
         self._answers_reservations = False
+        self._has_failed_cancel = False
         self._ignored = 0
         self._reserve_again_at = 0.0
 
@@ -46,6 +48,12 @@ class UpstreamTraits:
 
     def answers_reservations(self) -> bool:
         return self._answers_reservations
+
+    def has_failed_cancel(self) -> bool:
+        return self._has_failed_cancel
+
+    def note_failed_cancel(self) -> None:
+        self._has_failed_cancel = True
 
     def note_reservation_answered(self) -> None:
         self._answers_reservations, self._reserve_again_at = True, 0.0
@@ -96,13 +104,16 @@ class Context:
 class Backend:
     """The other end of one session."""
 
-    def __init__(self, key: bytes, replication: bool, upstream: UpstreamTraits) -> None:
+    def __init__(
+        self, key: bytes, replication: bool, upstream: UpstreamTraits, own_port: int
+    ) -> None:
+        self.own_port: Final = own_port  # of our end of the connection
         self.key: Final = key  # empty if the server sent none, and then nothing can be cancelled
         self.pid: Final = quick.backend_pid(key)
         self.replication: Final = replication  # it takes no extended messages
         self.upstream: Final = upstream
         self._pooled = upstream.note_key(self.pid)
-        self._has_compared_pid = False
+        self._has_compared_pid = self._sees_own_port = False
         self._server = self._asked_at = 0
 
     def is_pooled(self) -> bool:
@@ -116,6 +127,11 @@ class Backend:
         """A pooler that numbers its clients looks like Postgres until the pids are compared."""
         return self._has_compared_pid and not self._pooled
 
+    def takes_cancels(self) -> bool:
+        """Whether they are known to work. Pgpool passes on the real key, but not our port."""
+        is_direct = self._sees_own_port and self.is_known_to_be_direct()
+        return is_direct and not self.upstream.has_failed_cancel()
+
     def server(self) -> int:
         """When its postmaster started, which tells it from others at one address. 0 if unknown."""
         return self._server if self.upstream.passes_on_pids() else 0
@@ -125,11 +141,12 @@ class Backend:
         return self._asked_at
 
     def note_identity(self, columns: list[bytes | None]) -> None:
-        """What pg_backend_pid() gave, then the server, and the time there."""
+        """What pg_backend_pid() gave, then the server, the time there, and our port."""
         self._has_compared_pid = True
         if columns[0] != b"%d" % self.pid:
             self._pooled = True
             self.upstream.note_other_pid()
-        numbers = [int(each) for each in columns[1:] if each and each.isdigit() and len(each) < 19]
+        self._sees_own_port = columns[3:] == [b"%d" % self.own_port]
+        numbers = [int(each) for each in columns[1:3] if each and each.isdigit() and len(each) < 19]
         if len(numbers) == 2:
             self._server, self._asked_at = numbers[0], numbers[1]

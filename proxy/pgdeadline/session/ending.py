@@ -142,6 +142,7 @@ class Ending:
 
     def give_up(self, now: float) -> None:
         self._context.tally.give_ups += 1
+        self._backend.upstream.note_failed_cancel()
         if self._queue.is_empty():
             why = "a cancel was never answered, and could still hit the next statement"
             self._reporter.log("gave up on a cancel that the server never answered")

@@ -10,6 +10,9 @@ The client's text is never edited, so ours goes ahead of it in the same write:
 
 The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
 `Statement.set_local` says where that is harmless.
+
+Our timer covers every statement as well. So a query that has always been quick needs less: in a
+transaction a looser limit that is in force stays, and a read in autocommit gets none.
 """
 
 from enum import Enum, auto
@@ -98,6 +101,8 @@ class TimeoutInjector:
         wanted = _wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
         if job.is_commit() and len(statement.commands) == 1:
             wanted = (self._applied[STATEMENT], 0)  # the server's timer is off while it commits
+        elif budget is not None and self._timer_will_do(job, budget, wanted, left):
+            wanted = self._applied
         name = job.application_name if harmless and self._is_new_name(job) else b""
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
@@ -199,9 +204,10 @@ class TimeoutInjector:
             self._leaks.forget()
             return
         if question is Purpose.FIND_LEAK:
-            self._own = self._leaks.check((statement, lock))
-            if self._own != (statement, lock):
-                self._mend = limit_sql.mend(self._own, (statement, lock))
+            self._own = (statement, lock)  # the next row will show whether it was mended
+            own = self._leaks.check(self._own)
+            if own != self._own:
+                self._mend = limit_sql.mend(own, self._own)
             return
         self._shown = (statement, lock)
         self._own = (
@@ -211,10 +217,10 @@ class TimeoutInjector:
 
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
         if shown is None:
-            return self._own[which]
+            return limit_sql.pick(which, self._own)
         value = limit_sql.read_setting(shown)
-        is_ours = value == applied[which] and self.is_ours(which, applied)
-        return self._own[which] if is_ours else value
+        is_ours = value == limit_sql.pick(which, applied) and self.is_ours(which, applied)
+        return limit_sql.pick(which, self._own) if is_ours else value
 
     def _is_harmless(self, job: Job) -> bool:
         """Whether SQL of ours ahead of this statement leaves its result as it is."""
@@ -237,6 +243,22 @@ class TimeoutInjector:
         whole = request.binds is not None
         return (
             statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
+        )
+
+    def _timer_will_do(self, job: Job, budget: Budget, wanted: Limits, left: float) -> bool:
+        """Whether a quick statement can do with the limit that is in force, or a read with none."""
+        stats, applied = job.stats, self._applied
+        if stats is None or not job.request.synced or not _is_close(applied[LOCK], wanted[LOCK]):
+            return False
+        if self._state.in_transaction():
+            is_covered = applied[STATEMENT] >= wanted[STATEMENT] > 0
+        else:
+            is_covered = stats.fingerprint.is_read and applied == NO_LIMITS
+        return (
+            is_covered
+            and stats.is_quick(left, job.start_time)
+            and self._backend.takes_cancels()
+            and budget.rule.set_local is True
         )
 
     def _may_select(self, job: Job) -> bool:

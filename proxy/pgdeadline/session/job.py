@@ -3,6 +3,8 @@
 from math import inf
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from pgdeadline.policy.budget import Budget, Transaction
 from pgdeadline.policy.rule import Priority, Rule
 from pgdeadline.protect.work import Query
@@ -12,7 +14,10 @@ from pgdeadline.session.queries import QueryStats, Sender
 from pgdeadline.session.tally import Series
 from pgdeadline.sql.statement import Command, Kind, Statement
 
+_NOBODY: Final = Sender("", "", "", "")
 
+
+@mypyc_attr(acyclic=True)
 class Job:
     """Budgets fills one in. Nothing changes it after that.
 
@@ -23,7 +28,7 @@ class Job:
     text: bytes = b""
     query: str = ""  # its fingerprint
     stats: QueryStats | None = None
-    sender: Sender = ("", "", "", "")
+    sender: Sender = _NOBODY
     is_revised: bool = False  # it got its budget while it was running
     was_untimed: bool = False  # and it was sent with none
     prepared: Prepared | None = None

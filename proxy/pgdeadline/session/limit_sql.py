@@ -34,10 +34,15 @@ _BEGIN: Final = (b"BEGIN",)
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
 _LONG_QUERY: Final = 64 << 10
 SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+# A function may also choose a round value that happens to be the budget. It cannot have saved ours
+# if none both reads and sets a setting.
 _MEND: Final = (
     b"SELECT pg_catalog.set_config(name,own,false) FROM pg_catalog.pg_settings"
     b" JOIN(VALUES('statement_timeout',%b),('lock_timeout',%b))AS mended(name,own)USING(name)"
-    b" WHERE own<>'' AND source='session'",
+    b" WHERE own<>'' AND source='session' AND(pg_catalog.mod(setting::int,100)>0"
+    b" OR EXISTS(SELECT FROM pg_catalog.pg_proc WHERE oid>=16384"  # not those of Postgres itself
+    b" AND prosrc~*'current_setting|pg_settings|show'"
+    b" AND prosrc~*'set_config|pg_settings|execute'))",
 )
 
 
@@ -47,9 +52,12 @@ def microseconds(timestamp: bytes) -> bytes:
 
 
 SERVER: Final = microseconds(b"pg_catalog.pg_postmaster_start_time()")
-_IDENTITY: Final = b"pg_catalog.pg_backend_pid(),%b,%b" % (
-    SERVER,
-    microseconds(b"pg_catalog.now()"),
+_IDENTITY: Final = (
+    b"pg_catalog.pg_backend_pid(),%b,%b,coalesce(pg_catalog.inet_client_port(),-1)"
+    % (
+        SERVER,
+        microseconds(b"pg_catalog.now()"),
+    )
 )
 # Asked of PUBLIC, so that the answer outlasts a SET ROLE.
 MAY_CALL: Final = Sql(
@@ -93,24 +101,22 @@ def compare_and_set(
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
     """
+    statement = _action(wanted[STATEMENT], restored[STATEMENT], own is None, save)
+    lock = _action(wanted[LOCK], restored[LOCK], own is None, save)
     values: list[bytes] = []
-    actions = [0, 0]
     for which in range(2):
-        if restored[which]:
-            actions[which] = _RECALL if own is None else _RESTORE
-            values.append(_as_shown(restored[which]))
+        if pick(which, restored):
+            values.append(_as_shown(pick(which, restored)))
             if own is not None:
-                values.append(b"%d" % own[which])
+                values.append(b"%d" % pick(which, own))
     for which in range(2):
-        if wanted[which]:
-            actions[which] |= (_SET | _SAVE) if save else _SET
-            value = b"%dms" % wanted[which]
-            values += [value, value]
+        if pick(which, wanted):
+            value = b"%dms" % pick(which, wanted)
+            values.append(value)
+            values.append(value)
     if application_name:
         values.append(application_name)
-    return Sql(
-        begin + _select(actions[STATEMENT], actions[LOCK], bool(application_name)), tuple(values)
-    )
+    return Sql(begin + _select(statement, lock, len(application_name) > 0), tuple(values))
 
 
 def saves(sql: Sql | None) -> bool:
@@ -135,7 +141,13 @@ def mend(own: Limits, leaked: Limits) -> Sql:
 
 
 def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
-    return limits[which] != 0 and not 0 < own[which] <= limits[which]
+    ours, theirs = pick(which, limits), pick(which, own)
+    return ours != 0 and not 0 < theirs <= ours
+
+
+def pick(which: int, limits: Limits) -> int:
+    """Compiled, `limits[which]` would first build a tuple."""
+    return limits[STATEMENT] if which == STATEMENT else limits[LOCK]
 
 
 def milliseconds(seconds: float) -> int:
@@ -161,6 +173,11 @@ def read_setting(shown: bytes | None) -> int:
     if match is None:
         raise ProtocolError("a timeout is not a duration")
     return int(match[1]) * _UNITS[match[2] or b"ms"]
+
+
+def _action(wanted: int, restored: int, recalls: bool, saves: bool) -> int:
+    first = 0 if not restored else _RECALL if recalls else _RESTORE
+    return first | (0 if not wanted else _SET | _SAVE if saves else _SET)
 
 
 @lru_cache(maxsize=256)

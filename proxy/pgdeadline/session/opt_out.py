@@ -7,7 +7,6 @@ from pgdeadline.sql.statement import Command, Statement, Value
 
 _ZERO: Final = re.compile(rb"\s*[+-]?0+(\.0*)?\s*(us|ms|s|min|h|d)?\s*")
 _OPTION: Final = re.compile(rb"(?:^|\s)(?:-c\s*|--)([\w-]+)=((?:\\.|\S)*)")
-_PLAIN: Final = (Command.OTHER,)
 
 
 class _Setting:
@@ -81,7 +80,7 @@ class OptOuts:
     def follow(self, statement: Statement, was_failed: bool) -> None:
         """A statement has succeeded. `was_failed`: it met a failed transaction."""
         commands = statement.commands
-        if statement.set_at < 0 and commands == _PLAIN:
+        if statement.set_at < 0 and statement.is_only(Command.OTHER):
             return
         for at, command in enumerate(commands):
             if at == statement.set_at:

@@ -38,26 +38,25 @@ class Presence:
         job = NO_JOB if execution is None else execution.job
         if execution is not self._execution:
             self._execution = execution
-            self._follow(job)
+            self._follow(job, now)
             if job.series is not None and self._load is None:
                 self._load = self._tally.load(job.series.tenant)
                 self._load.enter()
             if job.series is not None and (self._state.status() == IDLE or self._began == inf):
                 self._began = now
         if self._load is not None and execution is None and not self._state.in_transaction():
-            self.leave()
+            self.leave(now)
 
-    def leave(self) -> None:
-        self._follow(NO_JOB)
+    def leave(self, now: float) -> None:
+        self._follow(NO_JOB, now)
         if self._load is not None:
             self._load.leave()
         self._execution, self._load, self._began, self._last_query = None, None, inf, None
 
-    def _follow(self, job: Job) -> None:
+    def _follow(self, job: Job, now: float) -> None:
         if self._running is not None:
-            self._running.running -= 1
+            self._running.note_end(now)
         stats = self._running = job.stats
         if stats is not None:
             self._last_query = stats
-            stats.running += 1
-            stats.most_running = max(stats.most_running, stats.running)
+            stats.note_start(now)

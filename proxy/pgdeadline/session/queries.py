@@ -1,17 +1,61 @@
 """What each query has cost. The table is bounded, and keeps the costliest."""
 
-from typing import Final
+from math import inf
+from typing import Final, Generic, NamedTuple, TypeVar
 
 from pgdeadline.session.histogram import DURATIONS, Histogram
-from pgdeadline.session.outcomes import OUTCOMES
+from pgdeadline.session.outcomes import OK, OUTCOMES, TIMEOUT
 from pgdeadline.sql.fingerprint import Fingerprint
 
 MAX_QUERIES: Final = 2000  # besides those that run, or that a policy names
 HALF_LIFE: Final = 60.0  # of `recent`, so that today's trouble outranks last week's work
 MAX_SENDERS: Final = 8  # and as many routes
+QUICK: Final = 0.1  # a query that has taken this long once is no longer a quick one
+QUICK_RUNS: Final = 20  # and it has to succeed so often to become one
 _KEPT: Final = MAX_QUERIES * 3 // 8  # by recent time, and as many by all time
 
-Sender = tuple[str, str, str, str]  # user, database, application and the client's host
+Key = TypeVar("Key")
+
+
+class Sender(NamedTuple):
+    user: str
+    database: str
+    application: str
+    host: str  # the client's
+
+
+class _Calls(Generic[Key]):
+    """The calls of the busiest few, which fade like `recent`."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Key, float] = {}
+        # Most calls are from the same as the last, and those need no look-up.
+        self._last: Key | None = None
+        self._repeats = 0
+
+    def counts(self) -> dict[Key, float]:
+        self._settle()
+        return self._counts.copy()
+
+    def add(self, key: Key) -> None:
+        if key is not self._last and key != self._last:
+            self._settle()
+            self._last = key
+        self._repeats += 1
+
+    def fade(self, factor: float) -> None:
+        self._settle()
+        for key in self._counts:
+            self._counts[key] *= factor
+
+    def _settle(self) -> None:
+        key, counts = self._last, self._counts
+        if key is None or not self._repeats:
+            return
+        if key not in counts and len(counts) >= MAX_SENDERS:
+            del counts[min(counts, key=counts.__getitem__)]
+        counts[key] = counts.get(key, 0.0) + self._repeats
+        self._repeats = 0
 
 
 class QueryStats:
@@ -28,33 +72,47 @@ class QueryStats:
         self.running = 0
         self.most_running = 0
         self.leak_checks_owed = 1  # see leaks.py
-        # Calls, which fade like `recent`.
-        self.senders: dict[Sender, float] = {}
-        self.routes: dict[str, float] = {}
+        self.senders: _Calls[Sender] = _Calls()
+        self.routes: _Calls[str] = _Calls()
+        self._successes = 0
+        self._slowest = 0.0
+        self._silent_since = 0.0  # no copy has ended, or begun alone, since then
+
+    def is_quick(self, left: float, now: float) -> bool:
+        """Whether it has always been, and has always needed less than is left."""
+        if self.running and now - self._silent_since >= QUICK:
+            return False  # those that run will show that when they end
+        return self._successes >= QUICK_RUNS and self._slowest < min(QUICK, left)
+
+    def note_start(self, now: float) -> None:
+        if not self.running:
+            self._silent_since = now
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+
+    def note_end(self, now: float) -> None:
+        self.running -= 1
+        self._silent_since = now
 
     def note_run(self, seconds: float) -> None:
         self.durations.observe(seconds)
         self.recent += seconds
+        self._slowest = max(self._slowest, seconds)
 
     def note_call(self, outcome: int, sender: Sender, route: str) -> None:
         self.outcomes[outcome] += 1
-        senders, routes = self.senders, self.routes
-        calls = senders.get(sender, 0.0)
-        if not calls and len(senders) >= MAX_SENDERS:
-            del senders[min(senders, key=senders.__getitem__)]
-        senders[sender] = calls + 1
+        if outcome == OK:
+            self._successes += 1
+        elif outcome == TIMEOUT:
+            self._slowest = inf
+        self.senders.add(sender)
         if route:
-            calls = routes.get(route, 0.0)
-            if not calls and len(routes) >= MAX_SENDERS:
-                del routes[min(routes, key=routes.__getitem__)]
-            routes[route] = calls + 1
+            self.routes.add(route)
 
     def fade(self, factor: float) -> None:
         self.recent *= factor
-        for sender in self.senders:
-            self.senders[sender] *= factor
-        for route in self.routes:
-            self.routes[route] *= factor
+        self.senders.fade(factor)
+        self.routes.fade(factor)
 
 
 class QueryTable:

@@ -124,7 +124,7 @@ class Reporter:
             if stats is not None:
                 stats.recent += elapsed  # a Parse can wait for a lock
             return
-        code = sqlstate or _SQLSTATES.get(outcome)
+        code = None if outcome == OK else sqlstate or _SQLSTATES.get(outcome)
         if outcome == TIMEOUT and isinstance(job.budget, Denial):
             outcome = DENIED
         series.outcomes[outcome] += 1

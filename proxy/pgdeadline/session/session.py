@@ -61,10 +61,11 @@ class Session:
         upstream: UpstreamTraits,
         now: float = 0.0,
         origin: Origin = _UNKNOWN,
+        own_port: int = 0,
     ) -> None:
         startup = login.startup
         self._context = context
-        backend = self._backend = Backend(login.key, startup.replication, upstream)
+        backend = self._backend = Backend(login.key, startup.replication, upstream, own_port)
         self._account = (startup.user, startup.database)
         self._server_closed = False
         # The protocol.
@@ -378,9 +379,9 @@ class Session:
         """Only sessions that agree in this can cancel for each other."""
         return self._backend.server()
 
-    def as_victim(self, own_port: int) -> Victim:
+    def as_victim(self) -> Victim:
         backend = self._backend
-        return backend.pid, backend.asked_at() if backend.server() else own_port
+        return backend.pid, backend.asked_at() if backend.server() else backend.own_port
 
     def backend_pid(self) -> int:
         return self._backend.pid
@@ -462,7 +463,7 @@ class Session:
             self._leave(now)
 
     def _leave(self, now: float) -> None:
-        self._presence.leave()
+        self._presence.leave(now)
         self._admission.release(now)
         if self._guard is not None:
             self._guard.close(now)

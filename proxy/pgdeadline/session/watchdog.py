@@ -19,6 +19,7 @@ from pgdeadline.session.patience import Patience
 from pgdeadline.wire import messages
 
 _REPEAT_AFTER: Final = [0.02, 0.04, 0.08, 0.16, 0.25]
+_FAILED_AFTER: Final = 0.5  # cancels that take this long cannot be relied on
 _LATE_CANCEL: Final = 0.1  # how long after a pooler's answer a cancel may still land
 # The server's timer is in whole milliseconds, and may be set up to 2 ms late to save a SET.
 _TIMER_SLACK: Final = 0.0035
@@ -58,6 +59,7 @@ class Watchdog:
         self._client_cancelled = self._uploading = self._dial_failed = False
         # A cancel can outlast the execution that it was meant for, and so can these.
         self._cancel = Cancel.NONE
+        self._first_cancel_at = 0.0
         self._lands_by: list[float] = []  # for each of the last _LATE_CANCEL that has had no effect
         self._cancelled_job: Job | None = None  # the last of this batch
         self._patience = Patience(context.give_up_after)
@@ -211,6 +213,7 @@ class Watchdog:
         self._dial_failed = False
         if not self._cancels:
             self._patience.note_first_cancel(now)
+            self._first_cancel_at = now
         self._cancel, self._cancelled_job = Cancel.IN_FLIGHT, self._execution.job
         self._cancels += 1
         if not self._backend.is_known_to_be_direct():
@@ -220,6 +223,7 @@ class Watchdog:
     def note_failed_dial(self) -> None:
         """From here on the wait for a cancel's socket is the server's doing."""
         self._dial_failed = True
+        self._backend.upstream.note_failed_cancel()
 
     def note_missed_cancel(self) -> None:
         """The one in flight is known to have reached nothing, so the next counts in its place."""
@@ -235,6 +239,8 @@ class Watchdog:
     def cancel_ended(self, now: float) -> None:
         """The server has closed the cancel's socket, or it could not be opened."""
         self._patience.resume(now)
+        if self._cancel is Cancel.IN_FLIGHT and now - self._first_cancel_at >= _FAILED_AFTER:
+            self._backend.upstream.note_failed_cancel()
         if self._cancel is Cancel.IN_FLIGHT and self._cancels == 1:
             self._patience.extend(now)  # it may have waited behind our others until now
         self._cancel = Cancel.NONE

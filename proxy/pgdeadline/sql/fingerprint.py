@@ -25,6 +25,8 @@ _MAX_NAME: Final = 63
 _MAX_SHOWN_TOKENS: Final = 16_384  # enough for the most columns that Postgres allows
 _HASHED_AT_ONCE: Final = 2048  # tokens
 _STANDS_FOR_ANY: Final = re.compile(r"(?i)(?:DO|EXECUTE|FETCH|MOVE)\b")
+_STARTS_READ: Final = frozenset(["select", "with", "values", "table", "("])
+_NOT_IN_READ: Final = frozenset(["insert", "update", "delete", "merge", "into", "share", ";"])
 # Work is counted as the StatementReader counts it.
 _TOKEN_COST: Final = 192
 _SKIP_COST: Final = 256
@@ -34,11 +36,12 @@ _SKIP_COST: Final = 256
 class Fingerprint:
     """Shared between sessions and never changed. Two with the same id are equal."""
 
-    __slots__ = ("id", "text")
+    __slots__ = ("id", "is_read", "text")
 
-    def __init__(self, id: str, text: str) -> None:
+    def __init__(self, id: str, text: str, is_read: bool = False) -> None:
         self.id = id
         self.text = text  # one instance of the query, without values or comments
+        self.is_read = is_read  # one query that writes and locks no rows, its functions aside
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fingerprint) and other.id == self.id
@@ -118,7 +121,8 @@ class FingerprintReader:
                 yield None
         self.last_work = SLICE + work - pause_at
         self.hides_name = shape.hides_name
-        self._fingerprint = Fingerprint(digest.hexdigest()[:12], feeder.text())
+        is_read = 0 < len(shape.tokens) < MAX_TOKENS and _is_read(shape.tokens)
+        self._fingerprint = Fingerprint(digest.hexdigest()[:12], feeder.text(), is_read)
 
 
 class _Feeder:
@@ -202,6 +206,10 @@ class _Feeder:
     def _decode(self, name: bytes) -> str:
         decoded = name.decode("ascii") if name.isascii() else self._lexer.dialect.decode(name)
         return decoded[:_MAX_NAME]
+
+
+def _is_read(tokens: list[str]) -> bool:
+    return tokens[0] in _STARTS_READ and _NOT_IN_READ.isdisjoint(tokens)
 
 
 def _ignore(comment: bytes) -> None:
