@@ -9,12 +9,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from math import inf
-from typing import Final, Protocol
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from pgdeadline.policy.rule import NO_END, Priority, Slots
 
 MAX_ESTIMATES: Final = 1000  # kinds of work at one gate; past this they start afresh
-_SAMPLES: Final = 32
+SAMPLES: Final = 32  # the latest runs, of which an estimate is made
 _MIN_SAMPLES: Final = 3
 # After this long without a run, or of refusals, one ticket is admitted to renew the estimate.
 _STALE_AFTER: Final = 1.0
@@ -46,7 +48,8 @@ class Ticket:
         due: float,
         priority: Priority = Priority.NORMAL,
     ) -> None:
-        self.slots = slots  # names the gate, which puts its own limits here
+        self.gate_name = slots.name()
+        self.slots = slots  # the gate puts its own limits here
         self.kind = kind  # of work: its time is estimated from others like it
         self.priority = priority
         self.only_counts = False  # in observe mode, where it never waits and takes nobody's slot
@@ -60,18 +63,20 @@ class Ticket:
 
 class _Estimate:
     def __init__(self) -> None:
-        self.samples: deque[float] = deque(maxlen=_SAMPLES)
+        self.samples: deque[float] = deque(maxlen=SAMPLES)
         self.last_run = -inf
         self.refusing_since = inf
-        self.low = self.high = 0.0
 
-    def add(self, seconds: float, now: float) -> None:
+    def add(self, seconds: float, ended: float) -> None:
         self.samples.append(seconds)
-        self.last_run = now
-        ordered = sorted(self.samples)
-        # One query can be quick or slow, by its values. Only its quickest is grounds to refuse.
-        self.low = ordered[0] if len(ordered) >= _MIN_SAMPLES else 0.0
-        self.high = ordered[len(ordered) * 9 // 10]
+        self.last_run = max(self.last_run, ended)
+
+    def low(self) -> float:
+        """One query can be quick or slow, by its values. Only its quickest is grounds to refuse."""
+        return min(self.samples) if len(self.samples) >= _MIN_SAMPLES else 0.0
+
+    def high(self) -> float:
+        return sorted(self.samples)[len(self.samples) * 9 // 10]
 
 
 class _Line:
@@ -176,8 +181,17 @@ class Gate:
         elif verdict is Verdict.ADMITTED:
             self.in_use -= 1
             if ticket.ran:
-                self._estimate(ticket.kind).add(now - ticket.admitted_at, now)
-            self._fill(now)
+                self.note_run(ticket.kind, now - ticket.admitted_at, now)
+            if self.waiting():
+                self._fill(now)
+
+    def note_run(self, kind: str, seconds: float, ended: float) -> None:
+        estimate = self._estimates.get(kind)
+        if estimate is None:
+            if len(self._estimates) >= MAX_ESTIMATES:
+                self._estimates.clear()
+            estimate = self._estimates[kind] = _Estimate()
+        estimate.add(seconds, ended)
 
     def _fill(self, now: float) -> None:
         hopeless: list[Ticket] = []
@@ -229,7 +243,9 @@ class Gate:
         self.in_use += 1
         ticket.verdict, ticket.admitted_at = Verdict.ADMITTED, now
         estimate = self._estimates.get(ticket.kind)
-        if estimate is not None and ticket.due - now < estimate.low:
+        if estimate is None or estimate.refusing_since == inf:
+            return
+        if ticket.due - now < estimate.low():
             estimate.refusing_since = inf
 
     def _decide(self, ticket: Ticket, verdict: Verdict) -> None:
@@ -238,7 +254,7 @@ class Gate:
 
     def _is_hopeless(self, ticket: Ticket, now: float) -> bool:
         estimate = self._estimates.get(ticket.kind)
-        if estimate is None or not 0 < ticket.due - now < estimate.low:
+        if estimate is None or not 0 < ticket.due - now < estimate.low():
             return ticket.due <= now
         # Its slow runs must not keep its quick ones from ever being measured.
         estimate.refusing_since = min(estimate.refusing_since, now)
@@ -248,34 +264,32 @@ class Gate:
         """It needs half its budget left, or three slow runs if more, but never over 90% of it."""
         left, whole = ticket.due - now, ticket.due - ticket.since
         estimate = self._estimates.get(ticket.kind)
-        slow = 0.0 if estimate is None else estimate.high
+        slow = 0.0 if estimate is None else estimate.high()
         return left >= min(max(whole / 2, 3 * slow), whole * 0.9)
 
-    def _estimate(self, kind: str) -> _Estimate:
-        if kind not in self._estimates:
-            if len(self._estimates) >= MAX_ESTIMATES:
-                self._estimates.clear()
-            self._estimates[kind] = _Estimate()
-        return self._estimates[kind]
 
-
-class Gatekeeper(Protocol):
+@mypyc_attr(allow_interpreted_subclasses=True)  # compiled calls to a Protocol go by name
+class Gatekeeper:
     """Grants slots: Gates in a single process, or a worker's link to its parent's Gates."""
 
-    decided: list[Ticket]
+    def __init__(self) -> None:
+        self.decided: list[Ticket] = []  # after waiting; the caller notifies and removes them
 
-    def enter(self, ticket: Ticket, now: float) -> None: ...
+    def enter(self, ticket: Ticket, now: float) -> None:
+        """Sets the ticket's verdict, now or later."""
+        raise NotImplementedError
 
-    def leave(self, ticket: Ticket, now: float) -> None: ...
+    def leave(self, ticket: Ticket, now: float) -> None:
+        raise NotImplementedError
 
 
-class Gates:
+class Gates(Gatekeeper):
     """Every gate. Nothing is shared between them."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.tenants: dict[str, Gate] = {}  # those of whole tenants that have a limit
         self.would_queue: dict[str, int] = {}  # by tenant
-        self.decided: list[Ticket] = []  # after waiting; the caller notifies and removes them
         self._limits: Mapping[str, Slots] = {}
         # Also without a limit: sessions with older policies still come, and the limit may return.
         self._gates: dict[str, Gate] = {}
@@ -293,8 +307,7 @@ class Gates:
                 self.tenants[name] = gate
 
     def enter(self, ticket: Ticket, now: float) -> None:
-        """Sets the ticket's verdict, now or later."""
-        name = ticket.slots.name()
+        name = ticket.gate_name
         gate = self._gates.get(name)
         if gate is None:
             gate = self._gates[name] = Gate(self._limits.get(name), self.decided)
@@ -306,8 +319,18 @@ class Gates:
         gate.enter(ticket, now)
 
     def leave(self, ticket: Ticket, now: float) -> None:
-        gate = self._gates.get(ticket.slots.name())
+        gate = self._gates.get(ticket.gate_name)
         if gate is None:
             ticket.verdict = Verdict.LEFT
         else:
             gate.leave(ticket, now)
+
+    def is_full(self, name: str) -> bool:
+        gate = self._gates.get(name)
+        return gate is not None and gate.is_full()
+
+    def note_run(self, name: str, kind: str, seconds: float, ended: float) -> None:
+        """For work that ran on a lent slot, and so does not leave the gate."""
+        gate = self._gates.get(name)
+        if gate is not None:
+            gate.note_run(kind, seconds, ended)

@@ -17,8 +17,9 @@ from pgdeadline.net.workers import commits
 from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.gates import WorkerTickets
+from pgdeadline.net.workers.loans import Lender
+from pgdeadline.net.workers.shared import MAX_LOANS, Cells, new_file
 from pgdeadline.observe.totals import Share
-from pgdeadline.policy.gate import Gates
 
 _SILENT_AFTER: Final = 1.0
 
@@ -36,12 +37,11 @@ class WorkerSession:
 class Child:
     """A new interpreter, since a fork would copy the parent's event loop, sockets and locks."""
 
-    def __init__(self, receive: Callable[["Child", m.Message], None], gates: Gates) -> None:
+    def __init__(self, receive: Callable[["Child", m.Message], None], lender: Lender) -> None:
         """Raises OSError."""
         self.channel = Channel(lambda message: receive(self, message))
         self.sessions: dict[int, WorkerSession] = {}
         self.free_mark_indexes: list[int] = []
-        self.tickets = WorkerTickets(gates, self.channel)
         self.pending_logins = 0
         self.ready = self.draining = False
         self.heard_at = self.handed_at = monotonic()
@@ -52,9 +52,12 @@ class Child:
         self._link, link = socket.socketpair()
         self._clients, clients = socket.socketpair()
         self._clients.setblocking(False)
-        with link, clients, open(commits.new_file(), "rb") as marks:
+        with link, clients, new_file("commits", commits.MAX_MARKS) as marks:
             self.committing = commits.marks_in(marks.fileno())
-            fds = (link.fileno(), clients.fileno(), marks.fileno())
+            loans = new_file("loans", MAX_LOANS)
+            self.cells = Cells(loans)
+            self.tickets = WorkerTickets(lender, self.channel.send, self.cells)
+            fds = (link.fileno(), clients.fileno(), marks.fileno(), loans.fileno())
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "pgdeadline.net.workers.worker", *map(str, fds)],
                 stdin=subprocess.PIPE,

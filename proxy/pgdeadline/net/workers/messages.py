@@ -3,6 +3,7 @@
 A message with a `call_id` is answered by a Reply with the same `call_id`.
 """
 
+from collections import deque
 from typing import Any, Final, NamedTuple
 
 from pgdeadline.net.config import Address, Config, Upstream
@@ -19,6 +20,9 @@ from pgdeadline.policy.tenant import Tenant
 # Clients go over a socket pair of their own, each with one of these bytes.
 IN_TIME: Final = b"c"
 LATE: Final = b"l"  # accepted during a drain
+
+# By gate and kind of work: how long each run took, and when it ended.
+RunTimes = dict[tuple[str, str], deque[tuple[float, float]]]
 
 
 class Reply(NamedTuple):
@@ -91,6 +95,7 @@ class Decided(NamedTuple):
     verdict: Verdict
     admitted_at: float
     slots: Slots | None  # the gate's limits, which an admitted ticket has no use for
+    cell: int | None  # the slot is lent, and the worker keeps it after the ticket's Leave
 
 
 class Drain(NamedTuple):
@@ -150,6 +155,18 @@ class Leave(NamedTuple):
     ran: bool
 
 
+class Return(NamedTuple):
+    """Ends loans of slots, whether or not the parent has taken them back."""
+
+    cells: list[int]
+
+
+class Runs(NamedTuple):
+    """Of work on lent slots."""
+
+    times: RunTimes
+
+
 class Counted(NamedTuple):
     counts: RouteCounts
 
@@ -174,4 +191,5 @@ Message = (
     Reply | Cancel | Start | Policy | Adopt | ReloadCertificates | Report | Drain | Hurry
     | AdoptUpstream | Stop | Behind | Found | CountedQuery | ListedSession | MayWait
     | Alive | LoginEnded | Admit | Opened | Release | Counted | Reported | Enter | Leave | Decided
+    | Return | Runs
 )  # fmt: skip

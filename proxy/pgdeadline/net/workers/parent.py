@@ -20,8 +20,9 @@ from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.child import Child, WorkerSession
 from pgdeadline.net.workers.commits import MAX_MARKS
 from pgdeadline.net.workers.gates import tell_decided
+from pgdeadline.net.workers.loans import Lender
 from pgdeadline.net.workers.overseer import WorkersOverseer
-from pgdeadline.observe.snapshot import Snapshot
+from pgdeadline.observe.snapshot import Snapshot, paced
 from pgdeadline.observe.totals import Totals
 from pgdeadline.policy.bans import Bans
 from pgdeadline.policy.gate import Gates
@@ -54,6 +55,7 @@ class Parent:
         self._policies = Policies(timeout=config.timeout)
         self._connections = Connections()
         self._gates = Gates()
+        self._lender = Lender(self._gates)
         self.tally.gates, self.tally.would_queue = self._gates.tenants, self._gates.would_queue
         self._totals = Totals()
         self._children: set[Child] = set()
@@ -90,6 +92,7 @@ class Parent:
     async def adopt(self, policies: Policies) -> None:
         """Only the parent reads the files, so a new worker too gets the last good set."""
         self._policies = policies
+        self._lender.recall_all(monotonic())
         self._gates.adopt(policies.slots, monotonic())
         tell_decided(self._gates)
         self._totals.named = {name for t in policies.tenants.values() for name in t.routes}
@@ -105,6 +108,8 @@ class Parent:
         self._tell_all(m.ReloadCertificates())
 
     async def snapshot(self, own: Snapshot, parts: frozenset[str]) -> Snapshot:
+        async for tenant, counts in paced(own["gates"].items()):
+            counts["in_use"] = self._lender.in_use(tenant)
         async with self._collecting:
             await self._collect(parts)
             snapshot = await self._totals.add_up(own)
@@ -148,7 +153,7 @@ class Parent:
             began = monotonic()
             fields: dict[str, object]
             try:
-                child = Child(self._receive, self._gates)
+                child = Child(self._receive, self._lender)
             except OSError as error:
                 fields = {"cause": error.strerror}
             else:
@@ -177,6 +182,7 @@ class Parent:
         self._totals.leave(child.share)
         child.reported.set()
         child.tickets.leave_all(monotonic())
+        child.cells.close()
         sessions = dict(child.sessions)
         for permit_id in sessions:
             self._release(child, permit_id)
@@ -210,10 +216,8 @@ class Parent:
 
     def _receive(self, child: Child, message: m.Message) -> None:
         match message:
-            case m.Enter():
-                child.tickets.enter(message)
-            case m.Leave():
-                child.tickets.leave(message, monotonic())
+            case m.Enter() | m.Leave() | m.Return() | m.Runs():
+                child.tickets.receive(message, monotonic())
             case m.LoginEnded():
                 child.pending_logins -= 1
             case m.Admit():

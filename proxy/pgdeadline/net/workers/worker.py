@@ -26,6 +26,7 @@ from pgdeadline.net.workers import messages as m
 from pgdeadline.net.workers.channel import Channel
 from pgdeadline.net.workers.commits import marks_in
 from pgdeadline.net.workers.gates import RemoteGates
+from pgdeadline.net.workers.shared import Cells
 from pgdeadline.observe.logs import set_up_logging
 from pgdeadline.policy.tenant import Tenant
 
@@ -77,11 +78,11 @@ class Worker:
     _proxy: Proxy
     _status: Status
 
-    def __init__(self, clients: socket.socket, committing: mmap.mmap) -> None:
+    def __init__(self, clients: socket.socket, committing: mmap.mmap, cells: Cells) -> None:
         self._clients = clients
         self._channel = Channel(self._receive)
         self._connections = _RemoteConnections(self._channel, committing)
-        self._gates = RemoteGates(self._channel)
+        self._gates = RemoteGates(self._channel.send, cells)
         self._tenants: list[Tenant] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
@@ -172,6 +173,7 @@ class Worker:
     async def _stay_alive(self) -> None:
         while True:
             self._say_alive()
+            self._gates.tick(time.monotonic())
             await asyncio.sleep(_ALIVE_EVERY)
 
     def _say_alive(self) -> None:
@@ -204,9 +206,10 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    link, clients, marks = map(int, sys.argv[1:])
-    worker = Worker(socket.socket(fileno=clients), marks_in(marks))
-    uvloop.run(worker.run(socket.socket(fileno=link)))
+    link, clients, marks, loans = map(int, sys.argv[1:])
+    with open(loans, "rb") as file:
+        worker = Worker(socket.socket(fileno=clients), marks_in(marks), Cells(file))
+        uvloop.run(worker.run(socket.socket(fileno=link)))
 
 
 if __name__ == "__main__":
