@@ -176,6 +176,34 @@ def test_a_killed_workers_slots_and_connection_permits_are_freed(
     assert proxy.metrics().total("pgdeadline_queue_waiting") == 0
 
 
+def test_a_slot_is_used_again_without_the_parent_and_taken_back_without_its_worker(
+    server, start_proxy, log_in, tmp_path
+):
+    (tmp_path / "default.toml").write_text("[limits]\nconcurrency = 1\nqueue = 0")
+    proxy = start_proxy(server, "--workers", 2, "--policies", tmp_path)
+    first, second = log_in(proxy), log_in(proxy)
+    first.run("SELECT 1")
+    with frozen(proxy.pid):
+        for _ in range(50):
+            first.run("SELECT 1")
+        first.run("BEGIN")
+    assert proxy.metrics().total("pgdeadline_slots_in_use") == 1
+    first.run("COMMIT")
+    wait_until(lambda: proxy.metrics().total("pgdeadline_slots_in_use") == 0)
+
+    def uses_a_loan(pid):
+        return f" WRITE {pid} " in Path("/proc/locks").read_text()
+
+    first.run("BEGIN")
+    (owner,) = filter(uses_a_loan, proxy.workers())
+    first.run("COMMIT")
+    wait_until(lambda: not uses_a_loan(owner))
+    with frozen(owner):
+        second.run("SELECT 1")
+        second.run("BEGIN")
+    assert first.query("SELECT 1").sqlstates == ["53000"]
+
+
 @pytest.mark.parametrize("commit", [query("COMMIT"), wire.extended("COMMIT") + wire.SYNC])
 def test_a_killed_workers_commit_is_never_cancelled(start_proxy, servers, commit):
     upstream = servers.enter_context(FakeServer())
