@@ -1,6 +1,8 @@
 """A parent and its workers share one gate, on a fake clock and with messages that take a while."""
 
+import itertools
 from collections import deque
+from functools import partial
 from math import inf
 from random import Random
 
@@ -111,7 +113,7 @@ class World:
 @pytest.mark.parametrize("seed", range(12))
 def test_races_neither_exceed_the_limit_nor_lose_a_slot(seed):
     random = Random(seed)
-    world = World(random.randint(1, 5), random.choice([0, 2, inf]))
+    world = World(random.randint(1, 3), random.choice([0, 2, inf]))
     reloads = seed % 2
     on_spares = 0
 
@@ -143,22 +145,25 @@ def test_races_neither_exceed_the_limit_nor_lose_a_slot(seed):
                 world.leave(worker, ticket, ran=True)
 
     def process(step, *arguments):
-        for _ in range(random.randint(10, 40) * (1 if arguments else 8)):
+        for _ in range(random.randint(2, 12) * (1 if arguments else 6)):
             step(*arguments)
             give_way()
 
-    for _ in range(25):
+    for _ in range(100):
         processes = [greenlet(lambda: process(parent_step))]
         processes += [greenlet(lambda w=each: process(worker_step, w)) for each in world.workers]
+        current = processes[0]
         while processes := [each for each in processes if not each.dead]:
-            world.now += random.expovariate(100)
-            random.choice(processes + processes[:1] * 3).switch()
+            world.now += random.expovariate(30)
+            if current.dead or random.random() < 0.3:
+                current = random.choice(processes + processes[:1] * 3)
+            current.switch()
             gate = world.gates.tenants.get("a")
             if gate is not None:
                 assert world.count(Verdict.ADMITTED) <= gate.in_use
             assert reloads or gate is None or gate.in_use <= world.limit
 
-        if random.random() < 0.2:  # one dies, and the parent reads what it had sent
+        if random.random() < 0.05:  # one dies, and the parent reads what it had sent
             dead = world.workers.pop(0)
             while dead.outbox:
                 dead.copies.receive(dead.outbox.popleft(), world.now)
@@ -176,7 +181,41 @@ def test_races_neither_exceed_the_limit_nor_lose_a_slot(seed):
             assert sum(each.verdict is Verdict.ADMITTED for each in tickets) == free
             for ticket in tickets:
                 world.leave(asker, ticket)
+
     assert on_spares
+    for worker in world.workers:
+        while worker.tickets:
+            world.leave(worker, worker.tickets[0])
+        worker.gates.tick(world.now + 60)
+    world.settle()
+    assert not any(gate.in_use for gate in world.gates.tenants.values())
+
+
+@pytest.mark.parametrize("race", ["begin", "end"])
+def test_a_recall_races_with_a_transaction_on_the_slot(race):
+    for turns in itertools.product([0, 1], repeat=8):
+        world = World(1)
+        first, second, _ = world.workers
+        world.transact(first)
+        asked = world.enter(second)
+        if race == "begin":
+            step = partial(world.enter, first)
+        else:
+            step = partial(world.leave, first, world.enter(first))
+        processes = greenlet(step), greenlet(partial(world.settle, second))
+        for turn in (*turns, *[0, 1] * 10):
+            if not processes[turn].dead:
+                processes[turn].switch()
+        world.settle()
+        assert world.count(Verdict.ADMITTED) == world.lender.in_use("a") == 1, turns
+        assert race == "begin" or asked.verdict is Verdict.ADMITTED, turns
+
+
+def test_a_slot_that_is_lent_to_a_ticket_that_has_left_comes_back():
+    world = World(1)
+    world.leave(world.workers[0], world.enter(world.workers[0]))
+    world.settle()
+    assert world.gates.tenants["a"].in_use == 0
 
 
 @pytest.mark.parametrize("seed", range(8))
