@@ -4,11 +4,22 @@ import argparse
 import sys
 
 from pgdeadline.cli.scratch.system import ScratchError
-from tests.bench import failover, fairness, incidents, latency, memory, overload, speed, storm
+from tests.bench import (
+    failover,
+    fairness,
+    incidents,
+    latency,
+    memory,
+    overload,
+    real_app,
+    speed,
+    storm,
+)
 
 # A part has `add_options(parser)` and `main(options)`.
 PARTS = {
     "speed": speed,
+    "app": real_app,
     "latency": latency,
     "memory": memory,
     "fairness": fairness,
