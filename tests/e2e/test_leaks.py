@@ -93,3 +93,15 @@ def test_a_reload_of_the_server_may_bring_the_same_value(client, direct):
         admin.run("ALTER SYSTEM RESET statement_timeout")
         admin.run("SELECT pg_reload_conf()")
         wait_until(lambda: witness.run(LIMITS) == [("0", "0")])
+
+
+def test_a_function_may_choose_the_same_round_value_where_none_saves_one(proxy, postgres, database):
+    postgres.sql(
+        "CREATE FUNCTION init() RETURNS text LANGUAGE sql"
+        " AS $$SELECT set_config('statement_timeout', '20s', false)$$",
+        database=database,
+    )
+    with proxy.connect(database=database) as connection:
+        for sql in [TAG + f"SELECT init() AS c{next(_numbers)}", TAG + "SELECT 1"]:
+            connection.execute(sql)
+        assert connection.execute("SHOW statement_timeout").fetchone() == ("20s",)

@@ -96,7 +96,8 @@ class Lateness:
         # The server's timer is off in a commit, can be caught, and does not run in a queue.
         escapes = queued or any(not work.id or "stubborn" in work.sql for work in works)
         is_exact = self.limit_must_apply(allowance) and self.rig.server.may_call
-        if is_exact and not (escapes or self.ignores_flush()):
+        may_be_quick = self.rig.has_quick_queries and " work(" in "".join(request.commands)
+        if is_exact and not (escapes or self.ignores_flush() or may_be_quick):
             return due + slack
         if "rolled back" in request.error.get("D", "") or "not run" in request.error.get("D", ""):
             due += queued  # the refusal has to fail the server's batch

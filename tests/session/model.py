@@ -21,6 +21,7 @@ from math import inf
 
 from tests.support.wire import Message, command_complete, message, ready
 
+CLIENT_PORT = 50_000
 EPOCH = 1_800_000_000
 TIMER, LOCK = "statement_timeout", "lock_timeout"
 CALL = re.compile(r"(work|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
@@ -438,7 +439,8 @@ class Postgres:
             name = sql.split()[1]
             return [self._show(name) if name in self.session else CHARACTERISTICS.get(name, "off")]
         if "has_function_privilege" in sql:
-            return ["t" if self.may_call else "f", *([str(self.pid)] if self.pid else [])]
+            identity = [str(self.pid), "1", "2", str(CLIENT_PORT)] if self.pid else []
+            return ["t" if self.may_call else "f", *identity]
         if not self.may_call:
             raise Failure("42501")
         values = []

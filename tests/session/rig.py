@@ -17,9 +17,13 @@ from pgdeadline.protect.protector import TICK, Protector
 from pgdeadline.protocol.login import Login, Startup
 from pgdeadline.session.context import Context, UpstreamTraits
 from pgdeadline.session.ending import End
+from pgdeadline.session.outcomes import OK
+from pgdeadline.session.queries import QUICK_RUNS, Sender
 from pgdeadline.session.session import Session
+from pgdeadline.sql.dialects import dialect
+from pgdeadline.sql.fingerprint import fingerprint_of
 from tests.session.incidents import Incidents
-from tests.session.model import EPOCH, Postgres, take_messages
+from tests.session.model import CLIENT_PORT, EPOCH, Postgres, take_messages
 from tests.session.pooler import Pooler
 from tests.support import wire
 
@@ -35,7 +39,8 @@ class Cancel:
 class Rig:
     def __init__(
         self, rule=None, pooled=False, routes=None, limits=None, lock_retry=None,
-        ignores_flush=False, gives_key=True, give_up_after=1.0, protect=None, **server,
+        ignores_flush=False, gives_key=True, give_up_after=1.0, protect=None, own_port=CLIENT_PORT,
+        **server,
     ):  # fmt: skip
         self.latency = 0.0002  # each way, between the proxy and the server
         self.chunk = None  # both streams reach the session in pieces of this size
@@ -59,10 +64,11 @@ class Rig:
         self.protects = protect == "enforce"
         self.context.protector = Protector(self.protects) if protect else None
         self.woken = self.context.protector.woken if protect else []
+        self.has_quick_queries = False
         self.rules = []  # each with when it was loaded
         self._load(rule, routes, limits, lock_retry)
         self.traits = UpstreamTraits()
-        self.session = Session(self.context, login, self.traits)
+        self.session = Session(self.context, login, self.traits, own_port=own_port)
         self.session.on_slot_decided(lambda: self.report(self.session.tick))
         self.gates, self.rivals = self.context.gates, []
         self.incidents = Incidents(self) if protect else None
@@ -97,6 +103,16 @@ class Rig:
         self.context.gates.adopt(self.context.policies.slots, self.now)
         self.rule = self.context.policies.rule(tenant, "")
         self.rules.append((self.now, self.rule))
+
+    def make_quick(self, sql):
+        """As if other sessions had run it many times, each in a millisecond."""
+        self.has_quick_queries = True
+        fingerprint = fingerprint_of(sql.encode(), dialect("UTF8", True))
+        stats = self.context.tally.queries.find(self.rule.tenant, fingerprint, True)
+        for _ in range(QUICK_RUNS):
+            stats.note_call(OK, Sender("app", "app", "", ""), "")
+            stats.note_run(0.001)
+        return stats
 
     def send(self, data):
         self._sending += data

@@ -57,9 +57,11 @@ LOCKERS = [
 ]
 OTHERS = [
     *["INSERT INTO t SELECT work($1, {})"] * 8,
+    *["SELECT work($1, {})"] * 2,
     *["SELECT work($1, {})", "CALL work($1, {})", "SELECT fail($1, {})"],
     "INSERT INTO t SELECT stubborn($1, {})",
 ]
+QUICK_ONES = ["INSERT INTO t SELECT work(1, 1)", "SELECT work(1, 1)"]
 DURATIONS = [0, 0, 20, 50, 100, 230, 3000]
 WORK = one_of([sql.format(ms) for sql in OTHERS + LOCKERS[2:] for ms in DURATIONS])
 LOCKING = one_of([sql.format(ms) for sql in LOCKERS for ms in (0, 50)])
@@ -94,6 +96,8 @@ UPSTREAMS = [
     {},
     {},
     {},
+    {"pid": 4242},  # known to be direct, so its queries start out as quick ones
+    {"pid": 4242},
     {"pooled": True},
     {"pooled": True},
     {"pooled": True, "ignores_flush": True},
@@ -135,6 +139,8 @@ class Conversation(RuleBasedStateMachine):
     )
     def connect(self, policy, upstream, weather, protect, storm=(), **server):
         self.rig = Rig(**policy, **upstream, **server, protect=protect)
+        for sql in QUICK_ONES if "pid" in upstream else []:
+            self.rig.make_quick(sql)
         self.start, self.steps = (
             dict(policy=policy, upstream=upstream, weather=weather, **server),
             [],

@@ -369,3 +369,21 @@ def test_distinct_queries_do_not_grow_the_cache():
         held.append(text)
     known = [text for text in held if known_fingerprint(text, UTF8)]
     assert 0 < sum(map(sys.getsizeof, known)) < MAX_CACHE
+
+
+@pytest.mark.parametrize(
+    ("sql", "is_read"),
+    [
+        ("""SELECT "update", 'delete' FROM t /* insert */;""", True),
+        ("(WITH a AS (TABLE t) SELECT 1 FROM a) UNION VALUES (1)", True),
+        ("WITH a AS (DELETE FROM t RETURNING 1) SELECT 1", False),
+        ("SELECT 1 FROM t FOR NO KEY UPDATE", False),
+        ("SELECT 1 FROM t FOR SHARE", False),
+        ("SELECT 1 INTO t", False),
+        ("SELECT 1; SELECT 2", False),
+        ("EXECUTE any_name", False),
+        ("", False),
+    ],
+)
+def test_which_queries_are_reads(sql, is_read):
+    assert of(sql).is_read is is_read

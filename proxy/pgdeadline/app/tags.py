@@ -2,10 +2,10 @@
 
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
+from pgdeadline.alphabet import safe
 from pgdeadline.app.context import current_scope, resolve
 from pgdeadline.app.libraries import note_hooked
 from pgdeadline.app.tracing import active_traceparent
@@ -13,27 +13,11 @@ from pgdeadline.app.tracing import active_traceparent
 if TYPE_CHECKING:
     from psycopg.sql import Composable
 
-_MAX_VALUE: Final = 200  # the proxy cuts names there
-_UNSAFE: Final = re.compile(r"[^A-Za-z0-9_./{}<>()\[\]^|# :-]|(?<=-)-")
-
 # Comments that lose their effect behind ours. Before Postgres 17, pg_hint_plan reads a hint only
 # if nothing but these characters precede it. Pgpool reads /*NO LOAD BALANCE*/ only at the start.
 _FIRST: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/|/\*[A-Z ]++\*/"
 _FIRST_IN_TEXT: Final = re.compile(_FIRST, re.ASCII)
 _FIRST_IN_BYTES: Final = re.compile(_FIRST.encode())
-
-
-def _escape(match: re.Match[str]) -> str:
-    return "".join(f"~{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
-
-
-def safe(value: str) -> str:
-    """`value` with nothing that a driver or Postgres reads. Different values stay different."""
-    text = _UNSAFE.sub(_escape, value[: _MAX_VALUE + 1]).replace(":", "=")
-    if len(text) > _MAX_VALUE:
-        checksum = zlib.crc32(value.encode(errors="surrogatepass"))
-        return f"{text[: _MAX_VALUE - 10]}~~{checksum:08X}"
-    return text
 
 
 def write(**tags: object) -> str:

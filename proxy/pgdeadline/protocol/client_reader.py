@@ -6,7 +6,7 @@ from pgdeadline.protocol.large_statement import LargeStatement
 from pgdeadline.protocol.request import Request, RequestType
 from pgdeadline.sql.fingerprint import Fingerprint
 from pgdeadline.sql.known import MAX_KNOWN_TEXT, known_texts
-from pgdeadline.sql.reader import SLICE, Dialect
+from pgdeadline.sql.reader import COMMENT_BYTE_COST, SLICE, Dialect
 from pgdeadline.sql.statement import Kind, SetLocal, Statement
 from pgdeadline.sql.text_reader import TextReader
 from pgdeadline.wire import messages, quick
@@ -35,7 +35,7 @@ from pgdeadline.wire.large import TEXT_START
 MAX_TEXT: Final = 128 << 20  # a Query or Parse, which is held whole to find its tags
 MAX_HELD: Final = 1 << 20  # larger parameters and CopyData stream, and a larger text goes alone
 # Work is counted as the lexer counts it, where a SLICE takes about a millisecond.
-_KNOWN_BYTE_COST: Final = 8
+_KNOWN_BYTE_COST: Final = 16
 _NEW_ROUTE_COST: Final = SLICE // 4  # it has to be matched against the policy
 _COPY_DATA_COST: Final = 32
 _MAX_SCANNED: Final = 2048  # messages, in one look ahead
@@ -300,6 +300,7 @@ class ClientReader:
             known, comments = known_texts.find(self._text, dialect)
             self._work += min(len(self._text), MAX_KNOWN_TEXT) * _KNOWN_BYTE_COST
             if known is not None:
+                self._work += len(comments) * COMMENT_BYTE_COST
                 statement = known.statement(comments, dialect)
             self._statement = statement
             self._fingerprint = None if known is None else known.fingerprint

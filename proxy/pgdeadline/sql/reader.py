@@ -11,12 +11,12 @@ from pgdeadline.sql.lexer import WINDOW, Lexer
 from pgdeadline.sql.statement import Command, Statement
 from pgdeadline.sql.tags import TagReader
 
-__all__ = ["SLICE", "Dialect", "StatementReader", "dialect", "read_in_full"]
+__all__ = ["COMMENT_BYTE_COST", "SLICE", "Dialect", "StatementReader", "dialect", "read_in_full"]
 
 # Work is counted in bytes scanned. A slice takes about a millisecond.
 SLICE: Final = 65_536
 _TOKEN_COST: Final = 128
-_COMMENT_BYTE_COST: Final = 32
+COMMENT_BYTE_COST: Final = 32
 
 # What a DO body has to say to read or change a timeout, or to change the dialect.
 _TIMEOUT_MENTION: Final = re.compile(rb"statement_timeout|lock_timeout|reset\s{1,32}all")
@@ -70,7 +70,7 @@ class StatementReader:
                 lexer.skim = command.skim
                 if command.first == b"do" and token[:1] == b"'":
                     yield from _read_do_body(command, text, lexer.start, lexer.position)
-            work = lexer.position + lexer.comment_bytes * _COMMENT_BYTE_COST
+            work = lexer.position + lexer.comment_bytes * COMMENT_BYTE_COST
             if work >= pause_at:
                 pause_at = work + SLICE
                 yield None
