@@ -1,17 +1,28 @@
 'use strict'
 
-// The current deadline, and its SQL comment. The alphabet is that of pgdeadline.app.tags.
+// The current scope: a deadline, and the names that go with it. Times are in milliseconds.
 
-const { AsyncLocalStorage } = require('node:async_hooks')
-const { crc32 } = require('node:zlib')
+const { AsyncLocalStorage, AsyncResource } = require('node:async_hooks')
+
+const { bindLazy } = require('./lazy')
 
 // The proxy reads times from 2001 to 5138. Earlier is simply expired, and later is never.
 const EARLIEST = 1e12
 const NEVER = 1e14
-const MAX_VALUE = 200 // the proxy cuts names there
-const UNSAFE = /[^A-Za-z0-9_./{}<>()[\]^|# :-]|(?<=-)-/gu
 
-const storage = new AsyncLocalStorage()
+// A bundler or a second install makes copies of this file, and all must see one deadline.
+const storage = (globalThis[Symbol.for('pgdeadline.scope')] ??= new AsyncLocalStorage())
+
+/** Undefined outside every scope, and null within noDeadline(). */
+function currentScope() {
+  return storage.getStore()
+}
+
+/** Undefined if there is none. */
+function currentDeadline() {
+  const deadline = currentScope()?.deadline
+  return deadline < NEVER ? deadline : undefined
+}
 
 function checked(millis) {
   if (typeof millis !== 'number' || Number.isNaN(millis)) {
@@ -20,16 +31,31 @@ function checked(millis) {
   return millis
 }
 
-function deadlineAt(when, work, { route, requestId, traceparent } = {}) {
+function callable(work) {
+  if (typeof work !== 'function') {
+    throw new TypeError('pgdeadline: the work must be a function, such as () => pool.query(sql)')
+  }
+  return work
+}
+
+function enter(scope, work) {
+  const run = (step) => storage.run(scope, step)
+  return bindLazy(run(callable(work)), run, keepContext)
+}
+
+function narrowed(outer, when, { route, requestId, traceparent } = {}) {
   const millis = checked(when instanceof Date ? when.getTime() : when)
-  const outer = storage.getStore()
-  const scope = {
+  return {
+    ...outer,
     deadline: Math.min(Math.max(Math.floor(millis), EARLIEST), outer?.deadline ?? NEVER),
     route: route || outer?.route,
     requestId: requestId || outer?.requestId,
     traceparent: traceparent || outer?.traceparent,
   }
-  return storage.run(scope, work)
+}
+
+function deadlineAt(when, work, options) {
+  return enter(narrowed(currentScope(), when, options), work)
 }
 
 function deadlineAfter(millis, work, options) {
@@ -37,45 +63,47 @@ function deadlineAfter(millis, work, options) {
 }
 
 function noDeadline(work) {
-  return storage.run(undefined, work)
+  return enter(null, work)
 }
 
-/** Binds a callback to the current scope, even to none. Anything else comes back as it is. */
-function keepScope(callback) {
+/** Takes nothing from the caller, which in a timer or a queue is some request of long ago. */
+function job(millis, work, { route = callable(work).name } = {}) {
+  checked(millis)
+  callable(work)
+  function run(...args) {
+    return enter(narrowed(null, Date.now() + millis, { route }), () => work.apply(this, args))
+  }
+  // Queues count a handler's parameters to learn whether it takes a callback.
+  return Object.defineProperties(run, { length: { value: work.length }, name: { value: work.name } })
+}
+
+/** Binds a callback to the current scope, even to none, and trace. Anything else comes back as it is. */
+function keepContext(callback) {
   if (typeof callback !== 'function') return callback
-  const scope = storage.getStore()
+  const resource = new AsyncResource('pgdeadline')
   return function (...args) {
-    return storage.run(scope, () => callback.apply(this, args))
+    return resource.runInAsyncScope(callback, this, ...args)
   }
 }
 
-/** `value` with nothing that a driver or Postgres reads. Different values stay different. */
-function safe(value) {
-  const escape = (found) => Buffer.from(found).toString('hex').toUpperCase().replace(/../g, '~$&')
-  const text = value.slice(0, MAX_VALUE + 1).replace(UNSAFE, escape).replaceAll(':', '=')
-  if (text.length <= MAX_VALUE) return text
-  const checksum = crc32(value).toString(16).toUpperCase().padStart(8, '0')
-  return `${text.slice(0, MAX_VALUE - 10)}~~${checksum}`
+/** Makes a method run without tags, and its callbacks in the caller's context. */
+function detach(target, name) {
+  const method = target[name]
+  target[name] = function (...args) {
+    const kept = args.map(keepContext)
+    return storage.run(null, () => method.apply(this, kept))
+  }
 }
 
-function comment() {
-  const scope = storage.getStore()
-  if (!scope) return ''
-  const pairs = Object.entries({
-    deadline: scope.deadline < NEVER && scope.deadline,
-    // Express knows its pattern only after routing.
-    route: typeof scope.route === 'function' ? scope.route() : scope.route,
-    request_id: scope.requestId,
-    traceparent: scope.traceparent,
-  })
-    .filter(([, value]) => value)
-    .map(([key, value]) => `${key}='${safe(String(value))}'`)
-  return pairs.length ? `/*${pairs}*/ ` : ''
+module.exports = {
+  currentDeadline,
+  currentScope,
+  deadlineAfter,
+  deadlineAt,
+  detach,
+  enter,
+  job,
+  keepContext,
+  narrowed,
+  noDeadline,
 }
-
-function tag(sql) {
-  if (typeof sql !== 'string') throw new TypeError('pgdeadline: tag() takes SQL as a string')
-  return comment() + sql
-}
-
-module.exports = { comment, deadlineAfter, deadlineAt, keepScope, noDeadline, tag }

@@ -4,7 +4,7 @@
 
 const { unescape } = require('node:querystring')
 
-const { deadlineAt } = require('./context')
+const { currentScope, enter, narrowed } = require('./context')
 const { headerReader } = require('./headers')
 
 const MAX_DEPTH = 16 // of wrappers; a chain of causes can be a circle
@@ -17,14 +17,36 @@ const ANSWERS = new Map([
   ['08007', { status: 500, body: 'The request may or may not have taken effect.\n' }],
 ])
 
-const routes = new WeakMap() // request -> a function that gives its pattern
+const BODY_EVENTS = new Set(['data', 'end', 'readable'])
+
+const scopes = new WeakMap() // request -> the scope that the middleware last gave it
 
 function deadlineMiddleware(options) {
   const read = headerReader(options)
   return (req, res, next) => {
-    if (!routes.has(req)) routes.set(req, watchRoute(req))
-    const { deadline, ...names } = read(req.headers, Date.now())
-    deadlineAt(deadline, next, { ...names, route: routes.get(req) })
+    const earlier = scopes.get(req)
+    if (!earlier) keepScopeForBody(req)
+    const { deadline, requestId, traceparent: callerTrace } = read(req.headers, Date.now())
+    const route = earlier?.route ?? watchRoute(req)
+    const scope = { ...narrowed(outerScope(req, earlier), deadline, { route, requestId }), callerTrace, request: req }
+    scopes.set(req, scope)
+    enter(scope, next)
+  }
+}
+
+/** A middleware that calls `next` from a shared connection's callback loses the scope, or brings another's. */
+function outerScope(req, earlier) {
+  const current = currentScope()
+  if (current === null || current?.request === req) return current
+  return earlier ?? (current?.request ? undefined : current)
+}
+
+/** A body arrives in the socket's context, and older parsers call `next` from there. */
+function keepScopeForBody(req) {
+  const emit = req.emit
+  req.emit = function (event, ...args) {
+    const deliver = () => emit.call(this, event, ...args)
+    return BODY_EVENTS.has(event) && currentScope() === undefined ? enter(scopes.get(req), deliver) : deliver()
   }
 }
 
@@ -63,9 +85,10 @@ function withNames(path, params) {
 }
 
 function answerFor(error) {
-  for (let depth = 0; error && depth < MAX_DEPTH; depth++, error = error.cause) {
+  for (let depth = 0; error && depth < MAX_DEPTH; depth++) {
     // Only an error from Postgres has a severity.
     if (error.severity) return ANSWERS.get(error.code)
+    error = error.meta?.driverAdapterError ?? error.cause // the first is Prisma's
   }
 }
 

@@ -1,17 +1,21 @@
 'use strict'
 
 // A request's deadline, from the app's timeout and the caller's headers, by the rules of
-// pgdeadline.app.headers. Times are in milliseconds.
+// pgdeadline.app.headers, and the headers that pass it on. Times are in milliseconds.
+
+const { currentDeadline, currentScope } = require('./context')
 
 const MAX_LENGTH = 200 // of a header's value
 const MAX_WAIT = 60_000 // a longer wait in front of the app is taken for a wrong clock
 const GRPC = /^(\d{1,8})([HMSmun])$/
+const GRPC_MAX = 99_999_999
 const GRPC_UNITS = { H: 3.6e6, M: 6e4, S: 1e3, m: 1, u: 1e-3, n: 1e-6 }
 const DURATION = /^([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?)\s*(us|ms|s|min|m|h|d)$/
 const UNITS = { us: 1e-3, ms: 1, s: 1e3, m: 6e4, min: 6e4, h: 3.6e6, d: 8.64e7 }
 const NUMBER = /^-?\d+(\.\d+)?$/
 const START = /^(?:t\s*=\s*)?(\d+(?:\.\d+)?)(?:\s.*)?$/i
 const TRACEPARENT = /^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$/
+const PRINTABLE = /^[!-~](?:[ -~]{0,198}[!-~])?$/ // fetch throws on much else
 
 function headerReader({ timeoutMillis, header, requestStart = true, requestIdHeader = 'X-Request-Id' } = {}) {
   if (!Number.isFinite(timeoutMillis) || timeoutMillis <= 0) {
@@ -69,4 +73,13 @@ function* waits(headers, now) {
   }
 }
 
-module.exports = { headerReader }
+function deadlineHeaders() {
+  const deadline = currentDeadline()
+  if (deadline === undefined) return {}
+  const headers = { 'grpc-timeout': `${Math.min(Math.max(deadline - Date.now(), 0), GRPC_MAX)}m` }
+  const requestId = String(currentScope().requestId ?? '')
+  if (PRINTABLE.test(requestId)) headers['x-request-id'] = requestId
+  return headers
+}
+
+module.exports = { deadlineHeaders, headerReader }

@@ -5,6 +5,7 @@ export interface ScopeOptions {
   route?: string
   /** For the proxy's log. */
   requestId?: string
+  /** Default: that of the active OpenTelemetry span. */
   traceparent?: string
 }
 
@@ -21,7 +22,10 @@ export interface MiddlewareOptions {
 
 type Next = (error?: unknown) => void
 
-/** Calls `work` with a deadline `millis` from now, or the current one if that is earlier. */
+/**
+ * Calls `work` with a deadline `millis` from now, or the current one if that is earlier.
+ * A query that `work` returns unstarted, as ORMs do, keeps the deadline.
+ */
 export function deadlineAfter<T>(millis: number, work: () => T, options?: ScopeOptions): T
 
 /** Calls `work` with a deadline at a Date or a Unix time in milliseconds. */
@@ -30,11 +34,31 @@ export function deadlineAt<T>(when: Date | number, work: () => T, options?: Scop
 /** Calls `work` without tags: for clean-up, and for work that outlives its request. */
 export function noDeadline<T>(work: () => T): T
 
-/** Returns `sql` with the current tags in front, or unchanged if there are none. */
+/**
+ * Wraps `work` so that each call gets `millis` of its own, whatever deadline its caller had.
+ * The route is the function's name unless one is given.
+ */
+export function job<This, Args extends unknown[], T>(
+  millis: number,
+  work: (this: This, ...args: Args) => T,
+  options?: Pick<ScopeOptions, 'route'>,
+): (this: This, ...args: Args) => T
+
+/** The headers that carry the time left to the next service, or `{}` if there is no deadline. */
+export function deadlineHeaders(): Record<string, string>
+
+/** Returns `sql` with the current tags in front or behind its planner hint, or unchanged if there are none. */
 export function tag(sql: string): string
 
-/** Tags the queries of a pg.Pool or pg.Client. Named statements keep their text. */
-export function instrument<T extends { query: Function; connect: Function }>(poolOrClient: T): T
+/** A pg.Pool or pg.Client, a knex instance, a Drizzle database, or a PrismaClient. */
+export type Instrumentable =
+  | { query: Function; connect: Function }
+  | { raw: Function; client: unknown }
+  | { transaction: Function; execute: Function }
+  | { $transaction: Function; $connect: Function }
+
+/** Tags the queries of `target`, and returns it. Throws if it cannot. Named statements keep their text. */
+export function instrument<T extends Instrumentable>(target: T): T
 
 /** Express middleware that gives each request a deadline. */
 export function deadlineMiddleware(

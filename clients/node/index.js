@@ -1,8 +1,20 @@
 'use strict'
 
 // One copy for `require` and `import`, so that both see the same deadline.
-const { deadlineAfter, deadlineAt, noDeadline, tag } = require('./context')
+const { deadlineAfter, deadlineAt, job, noDeadline } = require('./context')
 const { deadlineErrors, deadlineMiddleware } = require('./express')
-const { instrument } = require('./pg')
+const { deadlineHeaders } = require('./headers')
+const { instrument } = require('./instrument')
+const { tag } = require('./tags')
 
-module.exports = { deadlineAfter, deadlineAt, deadlineErrors, deadlineMiddleware, instrument, noDeadline, tag }
+module.exports = {
+  deadlineAfter,
+  deadlineAt,
+  deadlineErrors,
+  deadlineHeaders,
+  deadlineMiddleware,
+  instrument,
+  job,
+  noDeadline,
+  tag,
+}

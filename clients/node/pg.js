@@ -2,89 +2,98 @@
 
 // Tags the queries of a node-postgres Pool or Client.
 
-const { comment, keepScope, noDeadline } = require('./context')
+const { currentScope, detach, keepContext } = require('./context')
+const { submitBehindTags } = require('./named')
+const { comment, tag, withTags } = require('./tags')
+const { warnOnce } = require('./warn')
 
 const hooked = new WeakSet()
-const comments = new WeakMap() // cursor or stream -> the comment for its next submit
+const nextSubmit = new WeakMap() // cursor, stream or pg.Query -> its client and tags
 
-function instrument(target) {
-  if (typeof target?.query !== 'function' || typeof target.connect !== 'function') {
-    throw new TypeError('pgdeadline: instrument() takes a pg.Pool or a pg.Client, made with new')
-  }
-  if (hooked.has(target)) return target
-  hooked.add(target)
-  // A socket keeps the scope that opened it, and would lend it to later requests' events.
-  detach(target, 'connect')
-  if ('waitingCount' in target) hookPool(target)
-  else hookClient(target)
-  return target
-}
-
-/** The method runs outside every scope, and its callbacks in the caller's. */
-function detach(target, name) {
-  const method = target[name]
-  target[name] = function (...args) {
-    const kept = args.map(keepScope)
-    return noDeadline(() => method.apply(this, kept))
-  }
-}
+const isPool = (target) => typeof target?.newClient === 'function' && 'waitingCount' in target
+const isClient = (target) => typeof target?.query === 'function' && 'connectionParameters' in target
 
 // The pool serves its queue, opens connections and emits events from whichever request
 // happens to release a client.
 function hookPool(pool) {
-  detach(pool, 'newClient')
-  detach(pool, 'emit')
-  pool.prependListener('acquire', instrument)
+  if (hooked.has(pool)) return
+  hooked.add(pool)
+  for (const method of ['connect', 'newClient', 'emit']) detach(pool, method)
+  pool.prependListener('acquire', hookClient)
   const query = pool.query
   pool.query = function (...args) {
-    return query.apply(this, args.map(keepScope))
+    return query.apply(this, args.map(keepContext))
   }
 }
 
 function hookClient(client) {
+  if (hooked.has(client)) return
+  hooked.add(client)
+  // A socket keeps the scope that opened it, and would lend it to later requests' events.
+  detach(client, 'connect')
   const query = client.query
-  client.query = function (config, ...rest) {
-    return query.call(this, tagged(config), ...rest.map(keepScope))
+  client.query = function (config, ...args) {
+    const rest = args.map(keepContext)
+    if (typeof config === 'string') return query.call(this, tag(config), ...rest)
+    if (config === null || typeof config !== 'object') return query.call(this, config, ...rest)
+    if (typeof config.submit === 'function') {
+      if (config.callback) config.callback = keepContext(config.callback)
+      return query.call(this, tagOnSubmit(this, config), ...rest)
+    }
+    if (config.name && currentScope()) {
+      if (this.connection) return queryNamed(this, query, copy(config), rest)
+      warnOnce('with pg-native, a named statement carries no deadline. Drop its name.')
+    }
+    return query.call(this, copy(config), ...rest)
   }
 }
 
-function tagged(config) {
-  if (typeof config === 'string') return comment() + config
-  if (config === null || typeof config !== 'object') return config
-  if (typeof config.submit === 'function') return tagOnSubmit(config)
-  // Not a spread: SQL template libraries keep `text` and `values` in getters.
+/** Not a spread: SQL template libraries keep `text` and `values` in getters. */
+function copy(config) {
   const own = (value) => ({ value, writable: true, enumerable: true, configurable: true })
   const fields = Object.getOwnPropertyDescriptors(config)
-  if (isTaggable(config)) fields.text = own(comment() + config.text)
+  if (typeof config.text === 'string' && !config.name) fields.text = own(tag(config.text))
   fields.values = own(config.values)
-  fields.callback = own(keepScope(config.callback))
+  fields.callback = own(keepContext(config.callback))
   return Object.create(Object.getPrototypeOf(config), fields)
 }
 
-// A named statement is parsed once a connection, so a deadline in it would outlive its request.
-function isTaggable(query) {
-  return typeof query.text === 'string' && !query.name
+/** Makes the pg.Query that `client.query` would, to have a say in how it is sent. */
+function queryNamed(client, send, config, rest) {
+  const query = tagOnSubmit(client, new client.constructor.Query(config, ...rest))
+  query.query_timeout = config.query_timeout
+  if (query.callback) return void send.call(client, query)
+  return new Promise((resolve, reject) => {
+    query.callback = (error, result) => (error ? reject(error) : resolve(result))
+    send.call(client, query)
+  }).catch((error) => {
+    Error.captureStackTrace(error) // leads to the caller, not to the socket
+    throw error
+  })
 }
 
 /** The caller reads from this very object, so it holds the tags only while it is being sent. */
-function tagOnSubmit(query) {
-  const holder = query.cursor ?? query // pg-query-stream wraps a cursor
-  if (query.callback) query.callback = keepScope(query.callback)
-  if (!isTaggable(holder)) return query
-  if (!comments.has(query)) {
-    const submit = query.submit
-    query.submit = function (connection) {
-      const text = holder.text
-      holder.text = comments.get(query) + text
-      try {
-        return submit.call(this, connection)
-      } finally {
-        holder.text = text
-      }
-    }
+function tagOnSubmit(client, query) {
+  if (!nextSubmit.has(query)) {
+    const submit = query.submit.bind(query)
+    query.submit = (connection) => submitTagged(query, submit, connection)
   }
-  comments.set(query, comment())
+  nextSubmit.set(query, { client, tags: comment() })
   return query
 }
 
-module.exports = { instrument }
+function submitTagged(query, submit, connection) {
+  const { client, tags } = nextSubmit.get(query)
+  const holder = query.cursor ?? query // pg-query-stream wraps a cursor
+  const { name, text } = holder
+  if (tags && name && connection === client.connection) return submitBehindTags(client, query, tags, submit)
+  if (name || typeof text !== 'string') return submit(connection)
+  holder.text = withTags(text, tags)
+  try {
+    return submit(connection)
+  } finally {
+    holder.text = text
+  }
+}
+
+module.exports = { hookClient, hookPool, isClient, isPool }

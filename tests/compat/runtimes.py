@@ -3,7 +3,8 @@
     subprocess.run(**node(program, DATABASE_URL=url))     also for Popen
     report(java(program, ...))                            what it printed, read as JSON
 
-Node programs `require` what package.json lists. `python -m tests.compat.runtimes` installs it all.
+Node programs `require` what package.json lists, or programs/orms/package.json, which takes longer.
+`python -m tests.compat.runtimes` installs it all.
 """
 
 import functools
@@ -13,6 +14,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pgdeadline.cli.scratch.cache import cached
@@ -21,6 +23,7 @@ from pgdeadline.cli.scratch.system import ScratchError, clean_env, run
 
 MANIFEST = Path(__file__).with_name("package.json")
 PROGRAMS = Path(__file__).with_name("programs")
+ORMS = PROGRAMS / "orms"
 JAR = "usr/share/java/postgresql.jar"
 PACKAGES = {"node": "nodejs", "npm": "npm", "javac": "default-jdk-headless"}
 
@@ -39,15 +42,34 @@ def install_runtimes():
     run("apt-get", "install", "--yes", "--no-install-recommends", *missing, env=env)
 
 
+def _installed(files, finish=lambda folder: None):
+    def install(folder):
+        for file in files:
+            shutil.copy(file, folder)
+        flags = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+        # The peers are only those of Prisma's user interface, or listed anyway.
+        run("npm", "install", *flags, "--legacy-peer-deps", cwd=folder)
+        finish(folder)
+
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    return cached(f"npm-{digest}", install) / "node_modules"
+
+
 @functools.cache
 def node_modules():
-    def install(folder):
-        shutil.copy(MANIFEST, folder)
-        flags = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
-        run("npm", "install", *flags, cwd=folder)
+    return _installed([MANIFEST])
 
-    digest = hashlib.sha256(MANIFEST.read_bytes()).hexdigest()[:12]
-    return cached(f"npm-{digest}", install) / "node_modules"
+
+@functools.cache
+def orm_modules():
+    def generate_prisma_client(folder):
+        # Prisma would download its engine for migrations, which `generate` never runs, and call
+        # home for news. The client's own query compiler is WebAssembly, and comes with the package.
+        offline = {"PRISMA_SCHEMA_ENGINE_BINARY": shutil.which("false"), "CHECKPOINT_DISABLE": "1"}
+        prisma = folder / "node_modules/prisma/build/index.js"
+        run("node", prisma, "generate", "--no-hints", cwd=folder, env=clean_env() | offline)
+
+    return _installed([ORMS / "package.json", ORMS / "schema.prisma"], generate_prisma_client)
 
 
 @functools.cache
@@ -91,7 +113,10 @@ def report(popen):
 if __name__ == "__main__":
     try:
         install_runtimes()
-        print(f"Node packages: {node_modules()}")
-        print(f"JDBC driver: {jdbc_jar()}")
+        with ThreadPoolExecutor() as threads:
+            orms = threads.submit(orm_modules)
+            print(f"Node packages: {node_modules()}")
+            print(f"JDBC driver: {jdbc_jar()}")
+            print(f"ORMs: {orms.result()}")
     except ScratchError as error:
         sys.exit(str(error))

@@ -1,0 +1,35 @@
+'use strict'
+
+// A query of knex, Drizzle or Prisma starts only when it is awaited, which is after the function
+// that returned it has left its scope. So the scope has to go with it.
+
+const TAKE_CALLBACKS = new Set(['then', 'catch', 'finally', 'asCallback'])
+
+function isLazy(value) {
+  if (typeof value !== 'object' || value === null) return false
+  if (value[Symbol.toStringTag] === 'AsyncGenerator') return true
+  return typeof value.then === 'function' && value.then !== Promise.prototype.then
+}
+
+/**
+ * `result`, with the methods of what is lazy called through `run`. It is not started here, since
+ * the caller may still add to it or put it in a transaction, nor changed, since it may be shared.
+ */
+function bindLazy(result, run, keepContext) {
+  if (Array.isArray(result) && result.some(isLazy)) return result.map((item) => bindLazy(item, run, keepContext))
+  if (!isLazy(result)) return result
+  return new Proxy(result, {
+    get(target, key) {
+      const member = target[key]
+      if (typeof member !== 'function' || key === 'constructor') return member
+      return (...args) => {
+        // As with a promise, what follows the query belongs to whoever waits for it.
+        const kept = TAKE_CALLBACKS.has(key) ? args.map(keepContext) : args
+        const next = run(() => member.apply(target, kept))
+        return bindLazy(next, run, keepContext)
+      }
+    },
+  })
+}
+
+module.exports = { bindLazy }
