@@ -5,10 +5,16 @@
 
 const TAKE_CALLBACKS = new Set(['then', 'catch', 'finally', 'asCallback'])
 
-function isLazy(value) {
-  if (typeof value !== 'object' || value === null) return false
-  if (value[Symbol.toStringTag] === 'AsyncGenerator') return true
-  return typeof value.then === 'function' && value.then !== Promise.prototype.then
+const isQuery = (value) => typeof value?.then === 'function' && value.then !== Promise.prototype.then
+const isLazy = (value) => typeof value === 'object' && (isQuery(value) || value?.[Symbol.toStringTag] === 'AsyncGenerator')
+
+/** Makes a callback start the query that it returns, which a promise would do in its own context. */
+function starting(callback) {
+  if (typeof callback !== 'function') return callback
+  return (...args) => {
+    const next = callback(...args)
+    return isQuery(next) ? new Promise((resolve, reject) => next.then(resolve, reject)) : next
+  }
 }
 
 /**
@@ -24,7 +30,7 @@ function bindLazy(result, run, keepContext) {
       if (typeof member !== 'function' || key === 'constructor') return member
       return (...args) => {
         // As with a promise, what follows the query belongs to whoever waits for it.
-        const kept = TAKE_CALLBACKS.has(key) ? args.map(keepContext) : args
+        const kept = TAKE_CALLBACKS.has(key) ? args.map(starting).map(keepContext) : args
         const next = run(() => member.apply(target, kept))
         return bindLazy(next, run, keepContext)
       }

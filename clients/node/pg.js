@@ -2,7 +2,7 @@
 
 // Tags the queries of a node-postgres Pool or Client.
 
-const { currentScope, detach, keepContext } = require('./context')
+const { currentScope, detach, keepContext, noDeadline } = require('./context')
 const { submitBehindTags } = require('./named')
 const { comment, tag, withTags } = require('./tags')
 const { warnOnce } = require('./warn')
@@ -18,7 +18,11 @@ const isClient = (target) => typeof target?.query === 'function' && 'connectionP
 function hookPool(pool) {
   if (hooked.has(pool)) return
   hooked.add(pool)
-  for (const method of ['connect', 'newClient', 'emit']) detach(pool, method)
+  for (const method of ['connect', 'newClient']) detach(pool, method)
+  const emit = pool.emit
+  pool.emit = function (...args) {
+    return noDeadline(() => emit.apply(this, args))
+  }
   pool.prependListener('acquire', hookClient)
   const query = pool.query
   pool.query = function (...args) {

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import pytest
@@ -17,10 +17,18 @@ SLEEP = "pg_sleep(30) AS express"
 TRACE = f"00-{'a' * 32}-{'b' * 16}-01"
 
 
-@pytest.fixture(scope="session")
-def ask(proxy, scratch):
-    program = node(PROGRAMS / "express.cjs", DATABASE_URL=proxy.url(database=scratch))
+@contextmanager
+def service(url, versions):
+    program = node(PROGRAMS / "express.cjs", DATABASE_URL=url, **versions)
+    with subprocess.Popen(**program, stdout=subprocess.PIPE) as app:
+        try:
+            yield int(app.stdout.readline())
+        finally:
+            app.terminate()
 
+
+@pytest.fixture(scope="session")
+def ask(proxy, scratch, versions):
     def ask(path, headers=None, body=None):
         with closing(HTTPConnection("127.0.0.1", port, timeout=20)) as connection:
             connection.request("POST" if body else "GET", path, body, headers or {})
@@ -28,12 +36,8 @@ def ask(proxy, scratch):
             response.body = response.read()
             return response
 
-    with subprocess.Popen(**program, stdout=subprocess.PIPE) as app:
-        try:
-            port = int(app.stdout.readline())
-            yield ask
-        finally:
-            app.terminate()
+    with service(proxy.url(database=scratch), versions) as port:
+        yield ask
 
 
 def tags(response):
@@ -89,6 +93,7 @@ def test_errors_become_answers(ask, path, status, retry_after):
     [
         ("grpc-timeout", "3S", 3000),
         ("grpc-timeout", "9S, 500m", 500),
+        ("grpc-timeout", "0m", 0),
         ("grpc-timeout", "1H", 20_000),
         ("grpc-timeout", "3s", 20_000),
         ("x-envoy-expected-rq-timeout-ms", "1500", 1500),
@@ -129,3 +134,33 @@ def test_ids_are_carried_past_a_body_parser(ask):
     seen = tags(ask("/tags/1", headers, json.dumps(["x" * 90_000])))
     assert (seen["request_id"], seen["traceparent"]) == ("a~27~2A/", TRACE)
     assert tags(ask("/tags/1", {"traceparent": "bad"})).keys() == {"deadline", "route"}
+
+
+def test_a_deadline_crosses_two_services_and_stops_the_second_ones_sql(
+    ask, postgres, proxy, scratch, versions, wait_until
+):
+    request_id = f"relayed-{versions['PG']}"
+    with service(proxy.url(database=scratch), versions) as second:
+        start = time.monotonic()
+        assert ask(f"/relay/{second}", {"X-Request-Id": request_id}).status == 504
+        assert time.monotonic() - start > 0.99
+        assert not postgres.running(SLEEP)
+    wait_until(lambda: request_id in proxy.log())
+    [stop] = [json.loads(line) for line in proxy.log().splitlines() if request_id in line]
+    assert stop["route"] == "/patient"
+    assert stop["budget_ms"] <= 700  # The first service spent 300 ms, and the second allows 20 s.
+
+
+def test_a_caller_with_no_time_left_gets_504(ask):
+    assert ask("/fast", {"grpc-timeout": "0m"}).status == 504
+
+
+def test_the_middleware_takes_a_request_back_from_anothers_scope(ask):
+    def time_left(seconds):
+        seen = tags(ask("/paired", {"grpc-timeout": f"{seconds}S"}))
+        return int(seen["deadline"]) / 1000 - time.time()
+
+    with ThreadPoolExecutor(1) as threads:
+        patient = threads.submit(time_left, 15)
+        time.sleep(0.05)
+        assert time_left(1) <= 1 < patient.result()

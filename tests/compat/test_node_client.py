@@ -10,13 +10,26 @@ from pgdeadline.app import deadline_at, tag
 from pgdeadline.cli.scratch.system import run
 from tests.compat.runtimes import PROGRAMS, node, node_modules, report
 
+CLIENT = PROGRAMS.parents[2] / "clients" / "node"
 ROUTES = ["/a/:id", "*/ ' /* -- --- \\ %s ? $1 ;\n\0", "é😀~", "x" * 200, "x" * 201, "😀" * 150]
+TEXT = "current_query() AS text"
+HINTS = [  # @ is where the tags belong
+    f"/*+ SeqScan(t) */@ SELECT {TEXT}",
+    f"\r\n\t/*+\n SeqScan(t)\n*/@SELECT {TEXT}",
+    f"(SELECT /*+ SeqScan(t) */@ {TEXT})",
+    f"/*NO LOAD BALANCE*/@ SELECT {TEXT}",
+    f"@SELECT {TEXT}, '/*+ a string */'",
+    f"@-- /*+ no hint */\nSELECT {TEXT}",
+    f"@/*+ /* nested */ */ SELECT {TEXT}",
+    f"@/*+ /*/ nested */ */ SELECT {TEXT}",
+]
 
 
 @pytest.fixture(scope="session")
-def seen(postgres, proxy, scratch):
+def seen(postgres, proxy, scratch, versions):
     urls = {"DIRECT_URL": postgres.url(database=scratch), "PROXY_URL": proxy.url(database=scratch)}
-    return report(node(PROGRAMS / "client.cjs", ROUTES=json.dumps(ROUTES), **urls))
+    texts = {"ROUTES": json.dumps(ROUTES), "HINTS": json.dumps(HINTS).replace("@", "")}
+    return report(node(PROGRAMS / "client.cjs", **texts, **urls, **versions))
 
 
 @pytest.mark.parametrize("style", ["", " callback"])
@@ -44,6 +57,44 @@ def test_a_named_statement_is_prepared_once_and_without_a_deadline(seen):
     assert seen["named"] == [{"statement": "SELECT 1"}]
 
 
+def test_a_named_statement_keeps_its_deadline_in_autocommit(seen):
+    stopped = ["spent", "first", "again", "by name", "callback", "Query", "its own timeout"]
+    fine = ["in time", "without a deadline", "a table", "no transaction block", "rollback"]
+    expected = dict.fromkeys(stopped, "57014") | dict.fromkeys(fine, "ok")
+    assert seen["named in autocommit"] == expected | {"no table": "42P01", "rows": [[1], [2], [3]]}
+
+
+def test_a_hint_stays_the_first_comment(seen):
+    tagged = [text.replace("@", "/*deadline='4000000000001'*/ ") for text in HINTS]
+    assert seen["hints"] == [text for text in tagged for _ in ["text", "config", "cursor"]]
+
+
+def test_a_job_has_a_budget_of_its_own(seen):
+    job = seen["jobs"]
+    assert (job["self"], job["argument"], job["length"], job["nap"]) == ("queue", 7, 1, "57014")
+    assert 0 < job["left"] <= 9000
+    assert ",route='report'*/" in job["text"]
+
+
+def test_headers_carry_the_time_left_and_only_an_id_that_can_be_sent(seen):
+    assert seen["headers"] == {
+        "none": [{}, {}, {}],
+        "left": [{"grpc-timeout": left} for left in ["250m", "0m", "0m", "99999999m"]],
+        "ids": [{"grpc-timeout": "5m", "x-request-id": "a 1"}, *[{"grpc-timeout": "5m"}] * 3],
+    }
+
+
+def test_the_oldest_versions_tested_are_the_oldest_allowed():
+    def manifest(folder):
+        return json.loads((folder / "package.json").read_text())
+
+    for name, allowed in manifest(CLIENT)["peerDependencies"].items():
+        assert allowed == ">=" + manifest(node_modules() / f"{name}-oldest")["version"]
+    oldest = node_modules() / "pg-oldest"
+    pool = manifest(oldest / "node_modules/pg-pool")
+    assert manifest(oldest)["dependencies"]["pg-pool"] == "^" + pool["version"]
+
+
 def test_event_listeners_never_get_some_requests_deadline(seen):
     assert seen["events"] == [""]
 
@@ -69,15 +120,15 @@ def test_tags_are_written_as_in_python(seen):
 
 
 def test_bad_arguments_are_refused_with_the_cause(seen):
-    causes = ["milliseconds", "milliseconds", "made with new"]
+    causes = ["milliseconds", "milliseconds", "made with new", "made with new"]
+    causes += ["must be a function", "milliseconds", "must be a function"]
     for message, cause in zip(seen["refusals"], causes, strict=True):
         assert cause in message
 
 
 def test_it_installs_by_path_and_its_types_compile(tmp_path):
     (tmp_path / "package.json").write_text("{}")
-    client = PROGRAMS.parents[2] / "clients" / "node"
-    run("npm", "install", "--offline", "--install-links", "--no-audit", client, cwd=tmp_path)
+    run("npm", "install", "--offline", "--install-links", "--no-audit", CLIENT, cwd=tmp_path)
     for name in ["@types", "express", "pg"]:
         (tmp_path / "node_modules" / name).symlink_to(node_modules() / name)
     shutil.copy(PROGRAMS / "typed.mts", tmp_path)

@@ -1,7 +1,7 @@
 // Uses clients/node with node-postgres, and prints what each scenario saw.
-const { Client, Pool, Query } = require('pg')
+const { Client, Pool, Query } = require(process.env.PG)
 const Cursor = require('pg-cursor')
-const { deadlineAfter, deadlineAt, instrument, noDeadline, tag } = require('../../../clients/node')
+const { deadlineAfter, deadlineAt, deadlineHeaders, instrument, job, noDeadline, tag } = require('../../../clients/node')
 
 const { DIRECT_URL, PROXY_URL } = process.env
 const TEXT = 'SELECT current_query() AS text'
@@ -88,6 +88,55 @@ async function stopped(client) {
   return { ...seen, after: await code(client.query('SELECT 1')) }
 }
 
+async function namedInAutocommit(client) {
+  const sleep = { name: 'nap', text: 'SELECT pg_sleep($1)', values: [30] }
+  const timed = (millis, ...query) => deadlineAfter(millis, () => code(client.query(...query)))
+  const missing = { name: 'missing', text: 'SELECT * FROM later' }
+  const seen = {
+    spent: await timed(-1, sleep),
+    first: await timed(50, sleep),
+    again: await timed(50, sleep),
+    'by name': await timed(50, { name: 'nap' }, [30]),
+    callback: await deadlineAfter(50, () => code(called((done) => client.query(sleep, done)))),
+    Query: await deadlineAfter(50, () => code(called((done) => client.query(new Query(sleep, undefined, done))))),
+    'its own timeout': await timed(60_000, { name: 'own', text: `/*timeout='50ms'*/ ${SLEEP}` }),
+    'in time': await timed(9000, { name: 'nap' }, [0]),
+    'without a deadline': await code(client.query({ name: 'nap' }, [0.1])),
+    'no table': await timed(9000, missing),
+    'a table': await client.query('CREATE TEMP TABLE later ()').then(() => timed(9000, missing)),
+    'no transaction block': await timed(9000, { name: 'vacuum', text: 'VACUUM later' }),
+  }
+  await client.query('BEGIN')
+  await code(client.query('SELECT 1 / 0'))
+  seen.rollback = await timed(9000, { name: 'rollback', text: '/* undo */ ROLLBACK' })
+  const numbers = { name: 'numbers', text: 'SELECT generate_series(1, $1::int)', rowMode: 'array' }
+  seen.rows = (await at(1, () => client.query(numbers, [3]))).rows
+  return seen
+}
+
+/** A queue whose timer was started by a request, as one that starts with its first job is. */
+async function jobs(pool) {
+  const report = job(9000, async function report(argument) {
+    const { rows } = await pool.query(TEXT)
+    return { self: this.name, argument, text: rows[0].text, left: /deadline='(\d+)'/.exec(rows[0].text)[1] - Date.now() }
+  })
+  const queue = { name: 'queue', report, nap: job(50, () => code(pool.query(SLEEP)), { route: 'nap' }) }
+  const queued = (work) => new Promise((done) => deadlineAfter(-1, () => setTimeout(() => done(work())), { requestId: 'old' }))
+  return { ...(await queued(() => queue.report(7))), length: report.length, nap: await queued(queue.nap) }
+}
+
+function headers() {
+  const now = Date.now
+  Date.now = () => BASE
+  const seen = {
+    none: [deadlineHeaders(), at(5, () => noDeadline(deadlineHeaders)), deadlineAfter(Infinity, deadlineHeaders, { requestId: 'a' })],
+    left: [250.9, 0, -5, 1e9].map((millis) => deadlineAfter(millis, deadlineHeaders)),
+    ids: ['a 1', 'a\r\nb: c', '😀', 'x'.repeat(201)].map((requestId) => deadlineAfter(5, deadlineHeaders, { requestId, route: 'r', traceparent: 't' })),
+  }
+  Date.now = now
+  return seen
+}
+
 async function poolEvents(pool) {
   const tags = new Set()
   for (const event of ['connect', 'acquire', 'release']) pool.on(event, () => tags.add(tag('')))
@@ -118,10 +167,25 @@ async function main() {
   })
   seen.events = await withPool(DIRECT_URL, poolEvents)
   seen.stopped = await withClient(PROXY_URL, stopped)
+  seen['named in autocommit'] = await withClient(PROXY_URL, namedInAutocommit)
+  seen.jobs = await withPool(PROXY_URL, jobs)
+  seen.headers = headers()
+  seen.hints = await withClient(DIRECT_URL, async (client) => {
+    const texts = []
+    for (const text of JSON.parse(process.env.HINTS)) {
+      for (const form of [text, { text }, new Cursor(text)]) {
+        const query = at(1, () => client.query(form))
+        texts.push((form.read ? await query.read(5) : (await query).rows)[0].text)
+      }
+    }
+    return texts
+  })
   seen.nested = at(5, () => [at(9, () => tag('')), at(2, () => tag('')), noDeadline(() => tag('')), tag('')]).map(offset)
   seen.untagged = tag('SELECT 1')
   seen.routes = JSON.parse(process.env.ROUTES).map((route) => deadlineAt(BASE, () => tag('SELECT 1'), { route }))
   seen.refusals = [() => deadlineAfter('2s', tag), () => deadlineAt(new Date('Friday'), tag), () => instrument(Pool)].map(refusal)
+  const lookalike = { query() {}, connect() {} }
+  seen.refusals.push(...[() => instrument(lookalike), () => deadlineAfter(5, Promise.resolve()), () => job('5s', tag), () => job(5)].map(refusal))
   console.log(JSON.stringify(seen))
 }
 
