@@ -17,9 +17,11 @@ function submitBehindTags(client, query, tags, submit) {
   const sendTags = () => {
     if (tagged) return
     tagged = true
-    connection.parse({ text: tags })
-    connection.bind({})
-    connection.execute({})
+    // Without `more`, older versions of pg write each message alone, and the next waits 40 ms for its ACK.
+    const more = true
+    connection.parse({ text: tags }, more)
+    connection.bind({}, more)
+    connection.execute({}, more)
   }
   const parse = (...args) => {
     // A Parse can wait for a lock. But in a pipeline, other requests already count on its success.

@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(scope="session", params=["newest", "oldest"])
+@pytest.fixture(scope="module", params=["newest", "oldest"])
 def versions(request):
     """The variables that name a Node program's pg and Express."""
     suffix = "-oldest" if request.param == "oldest" else ""

@@ -27,7 +27,7 @@ def service(url, versions):
             app.terminate()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ask(proxy, scratch, versions):
     def ask(path, headers=None, body=None):
         with closing(HTTPConnection("127.0.0.1", port, timeout=20)) as connection:

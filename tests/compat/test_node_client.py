@@ -25,7 +25,7 @@ HINTS = [  # @ is where the tags belong
 ]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def seen(postgres, proxy, scratch, versions):
     urls = {"DIRECT_URL": postgres.url(database=scratch), "PROXY_URL": proxy.url(database=scratch)}
     texts = {"ROUTES": json.dumps(ROUTES), "HINTS": json.dumps(HINTS).replace("@", "")}
@@ -62,6 +62,10 @@ def test_a_named_statement_keeps_its_deadline_in_autocommit(seen):
     fine = ["in time", "without a deadline", "a table", "no transaction block", "rollback"]
     expected = dict.fromkeys(stopped, "57014") | dict.fromkeys(fine, "ok")
     assert seen["named in autocommit"] == expected | {"no table": "42P01", "rows": [[1], [2], [3]]}
+
+
+def test_a_spent_request_does_not_fail_others_that_share_its_named_statement(seen):
+    assert seen["named in a pipeline"] == ["57014", "ok", "57014", "ok"]
 
 
 def test_a_hint_stays_the_first_comment(seen):

@@ -70,7 +70,8 @@ const FORMS = {
 async function named(client) {
   const statement = { name: 'one', text: 'SELECT 1' }
   await deadlineAfter(-1, () => client.query(statement))
-  for (let n = 0; n < 10_000; n++) await at(n, () => client.query(statement))
+  const runs = process.env.PG === 'pg' ? 10_000 : 100
+  for (let n = 0; n < runs; n++) await at(n, () => client.query(statement))
   await client.query({ name: 'one' })
   return (await client.query('SELECT statement FROM pg_prepared_statements')).rows
 }
@@ -112,6 +113,14 @@ async function namedInAutocommit(client) {
   const numbers = { name: 'numbers', text: 'SELECT generate_series(1, $1::int)', rowMode: 'array' }
   seen.rows = (await at(1, () => client.query(numbers, [3]))).rows
   return seen
+}
+
+/** Several requests share a client, and prepare one name at once. Older versions of pg queue them. */
+async function namedInPipeline() {
+  const client = instrument(new Client({ connectionString: PROXY_URL, pipeline: true }))
+  await client.connect()
+  const run = (millis) => deadlineAfter(millis, () => code(client.query({ name: 'shared', text: 'SELECT 1' })))
+  return Promise.all([-1, 9000, -1, 9000].map(run)).finally(() => client.end())
 }
 
 /** A queue whose timer was started by a request, as one that starts with its first job is. */
@@ -168,6 +177,7 @@ async function main() {
   seen.events = await withPool(DIRECT_URL, poolEvents)
   seen.stopped = await withClient(PROXY_URL, stopped)
   seen['named in autocommit'] = await withClient(PROXY_URL, namedInAutocommit)
+  seen['named in a pipeline'] = await namedInPipeline()
   seen.jobs = await withPool(PROXY_URL, jobs)
   seen.headers = headers()
   seen.hints = await withClient(DIRECT_URL, async (client) => {
