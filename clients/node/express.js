@@ -2,6 +2,7 @@
 
 // Express middleware, and the HTTP answer to a database error.
 
+const { subscribe } = require('node:diagnostics_channel')
 const { unescape } = require('node:querystring')
 
 const { currentScope, enter, narrowed } = require('./context')
@@ -20,6 +21,11 @@ const ANSWERS = new Map([
 const BODY_EVENTS = new Set(['data', 'end', 'readable'])
 
 const scopes = new WeakMap() // request -> the scope that the middleware last gave it
+const inherited = new WeakMap() // request -> the scope in which its server happened to be started
+
+subscribe('http.server.request.start', ({ request }) => {
+  if (currentScope()) inherited.set(request, currentScope())
+})
 
 function deadlineMiddleware(options) {
   const read = headerReader(options)
@@ -38,7 +44,7 @@ function deadlineMiddleware(options) {
 function outerScope(req, earlier) {
   const current = currentScope()
   if (current === null || current?.request === req) return current
-  return earlier ?? (current?.request ? undefined : current)
+  return earlier ?? (current?.request || current === inherited.get(req) ? undefined : current)
 }
 
 /** A body arrives in the socket's context, and older parsers call `next` from there. */
@@ -46,7 +52,7 @@ function keepScopeForBody(req) {
   const emit = req.emit
   req.emit = function (event, ...args) {
     const deliver = () => emit.call(this, event, ...args)
-    return BODY_EVENTS.has(event) && currentScope() === undefined ? enter(scopes.get(req), deliver) : deliver()
+    return BODY_EVENTS.has(event) && currentScope() === inherited.get(req) ? enter(scopes.get(req), deliver) : deliver()
   }
 }
 

@@ -4,7 +4,7 @@
 
 const { currentScope, detach, keepContext, noDeadline } = require('./context')
 const { submitBehindTags } = require('./named')
-const { comment, tag, withTags } = require('./tags')
+const { comment, withTags } = require('./tags')
 const { warnOnce } = require('./warn')
 
 const hooked = new WeakSet()
@@ -36,6 +36,8 @@ function hookClient(client) {
   // A socket keeps the scope that opened it, and would lend it to later requests' events.
   detach(client, 'connect')
   const query = client.query
+  // OpenTelemetry's wrapper names a span by the first word, so tags there would make each name unique.
+  const tag = (sql) => withTags(sql, comment(), query.__wrapped)
   client.query = function (config, ...args) {
     const rest = args.map(keepContext)
     if (typeof config === 'string') return query.call(this, tag(config), ...rest)
@@ -45,15 +47,15 @@ function hookClient(client) {
       return query.call(this, tagOnSubmit(this, config), ...rest)
     }
     if (config.name && currentScope()) {
-      if (this.connection) return queryNamed(this, query, copy(config), rest)
+      if (this.connection) return queryNamed(this, query, copy(config, tag), rest)
       warnOnce('with pg-native, a named statement carries no deadline. Drop its name.')
     }
-    return query.call(this, copy(config), ...rest)
+    return query.call(this, copy(config, tag), ...rest)
   }
 }
 
 /** Not a spread: SQL template libraries keep `text` and `values` in getters. */
-function copy(config) {
+function copy(config, tag) {
   const own = (value) => ({ value, writable: true, enumerable: true, configurable: true })
   const fields = Object.getOwnPropertyDescriptors(config)
   if (typeof config.text === 'string' && !config.name) fields.text = own(tag(config.text))

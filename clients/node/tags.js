@@ -13,6 +13,7 @@ const UNSAFE = /[^A-Za-z0-9_./{}<>()[\]^|# :-]|(?<=-)-/gu
 const HINT_START = /^[\w\s,()[\]]*\/\*\+/
 // Pgpool reads these only at the very start.
 const PGPOOL = /^\/\*(?:NO LOAD BALANCE|(?:NO |FORCE )QUERY CACHE|(?:NO )?INSERT LOCK)\*\//i
+const VERB = /^\s*[a-z]+(?=[\s;]|$)/i
 
 // Where every copy of OpenTelemetry's API 1.x finds the others, so there is nothing to load.
 const OTEL_API = Symbol.for('opentelemetry.js.api.1')
@@ -60,8 +61,12 @@ function afterHint(sql) {
   return end < 0 || sql.slice(start, end + 1).includes('/*') ? 0 : end + 2
 }
 
-function withTags(sql, tags) {
-  const at = tags ? afterHint(sql) : 0
+/** `keepVerb` leaves the statement's first word first. */
+function withTags(sql, tags, keepVerb = false) {
+  if (!tags) return sql
+  const at = afterHint(sql)
+  const verb = keepVerb && !at && VERB.exec(sql)?.[0]
+  if (verb) return `${verb} ${tags}${sql.slice(verb.length)}`
   return sql.slice(0, at) + tags + sql.slice(at)
 }
 

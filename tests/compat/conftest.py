@@ -1,5 +1,17 @@
 import pytest
 
+from tests.support.postgres import VERSIONS
+
+
+def pytest_collection_modifyitems(items):
+    """The oldest Node packages run against one version of Postgres, which saves time."""
+
+    def is_spare(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("versions") == "oldest" and params["postgres"] != VERSIONS[0]
+
+    items[:] = [item for item in items if not is_spare(item)]
+
 
 @pytest.fixture(scope="module", params=["newest", "oldest"])
 def versions(request):

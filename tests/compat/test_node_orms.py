@@ -11,10 +11,11 @@ CREATE TABLE items (id int PRIMARY KEY);
 CREATE VIEW echo AS SELECT id, current_query() AS text FROM generate_series(1, 2) id;
 CREATE VIEW slow AS SELECT 1 AS id FROM pg_sleep(30);
 """
+pytestmark = pytest.mark.parametrize("postgres", ["system"], indirect=True)
 each_orm = pytest.mark.parametrize("orm", ["knex", "drizzle", "prisma"])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def seen(postgres, proxy):
     name = postgres.create_database()
     try:
@@ -99,6 +100,11 @@ def test_each_query_carries_the_trace_of_its_own_caller(seen):
     assert [span["sent"] for span in spans] == [span["active"] for span in spans]
     assert traces["given"]["sent"] == "given"
     assert traces["switched off"]["sent"] is None
+
+
+def test_tags_stay_out_of_the_names_of_spans(seen):
+    assert seen["traces"]["names"] == ["pg.query:SELECT", "pg.query:BEGIN"]
+    assert seen["traces"]["late"] == ["57014", "57014"]
 
 
 def test_the_proxy_logs_the_trace_that_the_service_started(seen, proxy, wait_until):

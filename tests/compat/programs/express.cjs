@@ -1,7 +1,7 @@
 // An Express app on clients/node. Prints its port.
 const express = require(process.env.EXPRESS)
 const { Pool } = require(process.env.PG)
-const { deadlineErrors, deadlineHeaders, deadlineMiddleware, instrument, tag } = require('../../../clients/node')
+const { deadlineAfter, deadlineErrors, deadlineHeaders, deadlineMiddleware, instrument, tag } = require('../../../clients/node')
 
 const pool = instrument(new Pool({ connectionString: process.env.DATABASE_URL }))
 const app = express()
@@ -35,4 +35,5 @@ app.use('/v1/shops/:shop', express.Router().get('/orders/:id', tags))
 app.use(deadlineErrors())
 app.use((error, req, res, next) => res.sendStatus(500))
 
-const server = app.listen(0, '127.0.0.1', () => console.log(server.address().port))
+// As after start-up work that had a deadline, which the requests must not inherit.
+const server = deadlineAfter(1, () => app.listen(0, '127.0.0.1', () => console.log(server.address().port)))

@@ -2,6 +2,7 @@
 const { once } = require('node:events')
 const { setTimeout: sleep } = require('node:timers/promises')
 const { trace } = require('@opentelemetry/api')
+const { PgInstrumentation } = require('@opentelemetry/instrumentation-pg')
 const { NodeTracerProvider } = require('@opentelemetry/sdk-trace-node')
 const { PrismaPg } = require('@prisma/adapter-pg')
 const { PrismaClient } = require('@prisma/client')
@@ -199,7 +200,8 @@ async function traces() {
     return { active: `00-${traceId}-${spanId}-01`, sent: /traceparent='(.*?)'/.exec(await work())?.[1] ?? null }
   })
   const seen = { 'switched off': await traced(() => at(1, () => tag(''))) }
-  new NodeTracerProvider().register()
+  const names = []
+  new NodeTracerProvider({ spanProcessors: [{ onStart: (span) => names.push(span.name), onEnd() {} }] }).register()
   const pool = instrument(new Pool({ ...config, max: 1 }))
   const queries = [() => pool.query('SELECT * FROM echo').then(({ rows }) => rows), ...Object.values(ORMS).map((orm) => () => orm.echo(orm.db))]
   seen.crowd = await Promise.all(queries.flatMap((query) => [1, 2, 3].map(() => traced(async () => [await at(1, query)].flat()[0].text))))
@@ -208,6 +210,12 @@ async function traces() {
   seen.request = await new Promise((done) => middleware(req, null, () => done(traced(() => tag('')))))
   seen.given = await traced(() => deadlineAfter(9000, () => tag(''), { traceparent: 'given' }))
   seen.stopped = await traced(() => deadlineAfter(50, () => failure(knex('slow')).then(() => tag(''))))
+  new PgInstrumentation()
+  require('pg/lib/client') // It patches a module when that is next required.
+  const watched = instrument(new Pool(config))
+  const late = (sql) => deadlineAfter(-1, () => watched.query(sql)).catch((error) => error.code)
+  seen.late = [await late('SELECT 1'), await late({ text: 'BEGIN;' })]
+  seen.names = names.filter((name) => name.startsWith('pg.query')).map((name) => name.split(' ')[0])
   return seen
 }
 
