@@ -192,9 +192,9 @@ class Budgets:
         self._parsed = None
         if not statement.ends_transaction:
             self._transaction = job.transaction
-        elif statement.in_block_after:
+        elif statement.in_block_after and (self._state.in_block() or len(statement.commands) > 1):
             self.begin_chained(statement, now)
-        else:
+        else:  # outside a block, AND CHAIN is an error
             self._transaction = None
 
     def note_sync(self) -> None:

@@ -21,7 +21,8 @@ from pgdeadline.sql.tags import TagReader
 
 MAX_KNOWN_TEXT: Final = 8 << 10
 MAX_CACHE: Final = 16 << 20  # bytes. A full cache starts afresh
-_MAX_KEPT_COMMENTS: Final = 256
+_MAX_COMMENTS: Final = 32  # more take too long to read at one go
+_MAX_KEPT_COMMENTS: Final = 256  # bytes
 _ENTRY_SIZE: Final = 1200  # what Python adds to an entry, and to each part of its outline
 _PART_SIZE: Final = 200
 
@@ -87,7 +88,7 @@ class KnownTexts:
         self, text: bytes, dialect: Dialect, statement: Statement, fingerprint: Fingerprint
     ) -> None:
         outline = outline_of(text)
-        if not is_sound(outline, dialect):
+        if outline[1::2].count(b"/") > _MAX_COMMENTS or not is_sound(outline, dialect):
             return
         size = _ENTRY_SIZE + _PART_SIZE * len(outline) + len(text) + len(fingerprint.text)
         if self._size + size > MAX_CACHE:
