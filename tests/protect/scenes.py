@@ -1,10 +1,26 @@
 """Traffic and incidents for the simulator. An incident lasts from START to END."""
 
-from tests.protect.simulator import Sql
+from tests.protect.simulator import Sql, World
 
 START, END = 3.0, 9.0
 AFTER = END + 1.5
 RUNAWAY = Sql("SELECT runaway", 3.0)
+
+
+def small_machine(seed, replicas=1):
+    """Like the benchmark's, where the app and the proxies share two cores with the server."""
+    world = World(seed, replicas=replicas, noise=0.15, favours_short=False)
+    world.overhead, world.server.crowding, world.server.head_start = 0.0003, 0.002, 0.003
+    return world
+
+
+def late_replica(world, *apps):
+    def start():
+        replica = world.add_replica()
+        for app in apps:
+            app.move_to(replica, 1 / len(world.protectors))
+
+    world.at((START + END) / 2, start)
 
 
 def update(world, row=None, think=0.0):
@@ -54,9 +70,11 @@ def slow_but_healthy(world, app, start=0.0, sleep=0.1):
     world.offer(app, "slow", 200, lambda: update(world, think=0.1), start)
 
 
-def spike(world, app, times=3.0, scale=1.0, queries=30, late=False, label="spike", **options):
+def spike(
+    world, app, times=3.0, scale=1.0, queries=30, late=False, label="spike", least=0.002, **options
+):
     """From a third of the capacity to so many times it."""
-    costs = [scale * (0.002 + 0.028 * n / max(1, queries - 1)) for n in range(queries)]
+    costs = [scale * (least + (0.03 - least) * n / max(1, queries - 1)) for n in range(queries)]
     capacity = world.server.cores * queries / sum(costs)
 
     def make():

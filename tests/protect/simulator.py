@@ -48,6 +48,8 @@ class Server:
         self.world, self.cores, self.favours_short = world, cores, favours_short
         self.slowness = 1.0  # of its network or storage, whatever the load
         self.frozen_until = self.disk_until = 0.0
+        self.crowding = 0.0  # the share of its speed that each statement beyond its cores costs
+        self.head_start = 0.0  # seconds that the kernel gives one that wakes, ahead of the others
         self.holders, self.waiters = {}, {}
         self._computing, self._ends = {}, []
         self._progress = self._at = 0.0
@@ -56,7 +58,7 @@ class Server:
         now = self.world.now
         if self._computing:
             running = max(0.0, now - max(self._at, self.frozen_until))
-            self._progress += running * min(1, self.cores / len(self._computing))
+            self._progress += running * self._speed()
         self._at = now
 
     def next_end(self):
@@ -65,7 +67,16 @@ class Server:
         if not self._ends:
             return inf
         left = max(0.0, self._ends[0][0] - self._progress)
-        return max(self._at, self.frozen_until) + left * max(1, len(self._computing) / self.cores)
+        return max(self._at, self.frozen_until) + left / self._speed()
+
+    def _speed(self):
+        extra = max(0, len(self._computing) - self.cores)
+        return self.cores / (self.cores + extra) / (1 + self.crowding * extra)
+
+    def steal(self, seconds):
+        """Something else takes a core for so long."""
+        if len(self._computing) >= self.cores:
+            self._progress -= seconds / len(self._computing)
 
     def finish_next(self):
         self._computing.pop(heapq.heappop(self._ends)[2])()
@@ -74,6 +85,9 @@ class Server:
         if self.favours_short and seconds < 0.001:  # as a kernel does for those that wake
             self.world.at(max(self.world.now, self.frozen_until) + seconds, done)
         else:
+            ahead = min(self.head_start, seconds / 2) * (len(self._computing) >= self.cores)
+            self.steal(ahead)
+            seconds -= ahead
             self._computing[key] = done
             heapq.heappush(self._ends, (self._progress + seconds, next(self.world.order), key))
 
@@ -114,6 +128,7 @@ class Client:
     def _next(self):
         now, protector, request = self.world.now, self.protector, self.request
         self.sql = self.left.popleft()
+        self.world.server.steal(self.world.overhead)
         fingerprint = Fingerprint(self.sql.text, self.sql.text)
         query = protector.query(self.link.login, fingerprint, "default", now)
         run = self.run = Run(query, self.link.pool)
@@ -267,6 +282,7 @@ class World:
         self.now, self.budget, self.noise, self.enforces = 0.0, budget, noise, enforces
         self.server = Server(self, cores, seed % 2 if favours_short is None else favours_short)
         self.protectors, self.requests, self.log, self.delayed = [], [], [], Counter()
+        self.overhead = 0.0  # of the app and the proxy for each statement, on the server's cores
         self._events, self._turn = [], count()
         for _ in range(replicas):
             self.add_replica()
@@ -348,6 +364,13 @@ class World:
     def work_done(self, label, start, end, within=1.0):
         """As a share of the server's capacity."""
         done = [e for e in self.of(label, start, end) if e.outcome == "ok" and e.took <= within]
+        cpu = sum(sql.cpu for each in done for sql in each.statements)
+        return cpu / (end - start) / self.server.cores
+
+    def work_ended(self, label, start, end):
+        """The same by when it ends, as the benchmark scores it."""
+        done = [e for e in self.of(label) if e.outcome == "ok" and e.took <= 1.0]
+        done = [each for each in done if start <= each.arrived + each.took < end]
         cpu = sum(sql.cpu for each in done for sql in each.statements)
         return cpu / (end - start) / self.server.cores
 

@@ -36,6 +36,10 @@ class Capacity:
     def slowdown(self) -> float:
         return exp(self._log_slowdown / self._weight) if self._samples >= _MIN_SAMPLES else 1.0
 
+    def slowdown_with(self, log_slowdown: float, weight: float) -> float:
+        """With those that still run. Alone they would always seem slow, as the quick have left."""
+        return exp((self._log_slowdown + log_slowdown) / (self._weight + weight))
+
     def wasted(self) -> float:
         """The share of the server's time that went to statements that overran."""
         return self._overrun_seconds / self._seconds if self._overrun_seconds > 0.01 else 0.0

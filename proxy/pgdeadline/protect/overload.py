@@ -172,7 +172,7 @@ class Overload:
 
     def _begin(self, evidence: str, since: float, now: float) -> None:
         capacity, running = self._capacity, self._line.in_use
-        capacity.begin(running, self._symptoms.is_wasting_time(now))
+        capacity.begin(running, self._symptoms.is_blind(self._holders, now))
         capacity.adjust(running, self._symptoms.slowdown_so_far(self._holders, since, now), now)
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
@@ -183,19 +183,19 @@ class Overload:
         expected, left = (run.query.history.usual or inf) * self.slowdown(), run.due - now
         if self._is_turning_away(now):
             return min(3 * expected + run.budget / 10, 0.8 * left)
-        return min(1.5 * expected + run.budget / 20, 0.5 * left)
+        return min(1.5 * expected + run.budget / 20, (0.8 if expected < inf else 0.5) * left)
 
     def _review_waiters(self, since: float, now: float) -> None:
         waiters = self._line.waiters()
         familiar = sum(since - run.query.in_use_since >= _FAMILIAR_AFTER for run in waiters)
-        self._is_familiar = 2 * familiar > len(waiters)
+        self._is_familiar = 4 * familiar > len(waiters)
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
             if run.gives_up_at <= now and self._has_a_chance(run, now):
                 self._admit(run, now)
                 self._woken.append(run)
-            elif run.gives_up_at <= now:
+            elif run.gives_up_at <= now and not self._may_wait_on(run, now):
                 self._give_up(run, "it would have had too little of its budget left", now)
             elif trouble is not None and trouble.is_proven and trouble.trial is not None:
                 self._woken.append(run)  # its own restraint may refuse it now
@@ -206,6 +206,11 @@ class Overload:
         has_room = self._line.in_use < 2 * self._capacity.limit or not self._is_familiar
         is_backlog = self._pauses.is_catching_up(now) and now - self._refused_at >= 1.0
         return is_backlog or (has_room and not self._is_turning_away(now))
+
+    def _may_wait_on(self, run: Run, now: float) -> bool:
+        """While no work is lost, the backlog in the server may yet drain in time for it."""
+        needs = 1.5 * run.query.history.usual + run.budget / 20
+        return run.budget < inf and run.due - now > needs and not self._is_turning_away(now)
 
     def _may_start(self, run: Run, now: float) -> bool:
         return self._line.may_start(run, self._capacity.limit, self.slowdown(), now)

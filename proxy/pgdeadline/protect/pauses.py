@@ -6,7 +6,7 @@ from typing import Final
 _WAITERS: Final = 3
 _SILENCE: Final = 0.15
 _LONGEST: Final = 5.0  # after this it is taken to be some of the work that is stuck
-_FLOOD: Final = 10
+_FLOOD: Final = 4
 _MEMORY: Final = 10.0
 _CATCH_UP: Final = 4  # times its length, for the work that has piled up in the apps
 

@@ -24,6 +24,7 @@ class Pool:
         self.waiting = 0  # for their turn in an overload
         self.used_at = now
         self._opened_at = now
+        self._most = 0  # connections, since all was last well
         self._usual_size = self._usual_idle = 0.0
         self._watched_for = 0.0
         self._empty_since = inf
@@ -32,6 +33,8 @@ class Pool:
     def open(self, now: float) -> None:
         self.connections += 1
         self._opened_at = self.used_at = now
+        if self.connections > self._most:
+            self._most, self._empty_since = self.connections, inf
 
     def close(self) -> None:
         self.connections -= 1
@@ -45,6 +48,7 @@ class Pool:
 
     def learn(self, seconds: float, now: float) -> None:
         """Idle connections that serve no traffic say nothing of what the app needs."""
+        self._most = self.connections
         if now - self.used_at < 1.0:
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
             weight = min(1.0, seconds / self._watched_for)
@@ -66,7 +70,7 @@ class Pool:
 
     def look(self, now: float) -> None:
         """Call it often while statements pile up."""
-        if self._idle() or not (self.has_spares() or self.is_swollen()):
+        if self.busy < self._most or not (self.has_spares() or self.is_swollen()):
             self._empty_since = inf
         elif now - self._looked_at > _EMPTY_FOR * 2:
             self._empty_since = now
@@ -78,7 +82,7 @@ class Pool:
 
     def has_no_room_to_wait(self, now: float) -> bool:
         """It has lately had no idle connection at all, which workers beside an app never cause."""
-        return now < self._short_until and self._is_low()
+        return now < self._short_until and 4 * self.busy >= 3 * self._most
 
     def _idle(self) -> int:
         return self.connections - self.busy

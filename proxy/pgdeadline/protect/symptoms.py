@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection
-from math import exp, inf, log, sqrt
+from math import inf, log, sqrt
 from typing import Final
 
 from pgdeadline.durations import show_duration
@@ -16,6 +16,7 @@ _LATE_AFTER: Final = 0.25  # seconds, or that share of a shorter budget
 _LATE_IN_A_FLOOD: Final = 0.1
 _NOTICEABLE: Final = 0.01  # seconds. Anything may take this long now and then
 _GROWTH_OVER: Final = 6  # ticks
+_LEARNED_AFTER: Final = 40  # ticks
 _LATELY: Final = 1.0
 _MEMORY: Final = 10.0  # seconds, of how many usually run
 
@@ -24,7 +25,7 @@ class Symptoms:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._usual_running = self._watched_for = self._slower_for = 0.0
-        self._were_running = deque([0], maxlen=_GROWTH_OVER)
+        self._were_running = deque([0] * _GROWTH_OVER, maxlen=_LEARNED_AFTER)
         self._overruns: deque[float] = deque(maxlen=SEVERAL)
         self._slow_successes: deque[float] = deque(maxlen=2)
         # When each last did, if that was lately.
@@ -32,7 +33,7 @@ class Symptoms:
         self._slowed: dict[Query, float] = {}
 
     def is_piled_up(self, running: int) -> bool:
-        return running >= max(MIN_RUNNING, 2 * self._usual_running)
+        return self._watched_for > 0 and running >= max(MIN_RUNNING, 2 * self._usual_running)
 
     def have_several_overrun(self) -> bool:
         return len(self._overran) >= SEVERAL
@@ -73,37 +74,39 @@ class Symptoms:
 
         A wait for a lock looks the same, but then nothing ends slowly and no more work arrives.
         """
-        total = weights = arrived = 0.0
-        for run in runs:
-            usual = run.query.history.usual
-            if usual and run.stage is Stage.RUNNING and not run.query.writes:
+        total = weights = 0.0
+        due = 0
+        for run in _known_reads(runs):
+            usual, age = run.query.history.usual, now - max(run.began, since)
+            if age >= usual:  # a younger one shows nothing yet
                 weight = min(usual, MAX_WEIGHT)
-                total += weight * log(max(1.0, (now - max(run.began, since)) / usual))
+                total += weight * log(age / usual)
                 weights += weight
-                arrived += usual if now - run.began < _LATE_AFTER else 0.0
+                due += usual >= _NOTICEABLE / 2
         slow = self._slow_successes
         ends_slowly = len(slow) == 2 and now - slow[0] < _LATELY / 2
-        has_more_work = arrived / _LATE_AFTER >= max(1.0, SLOWED * self._usual_running)
-        if weights < SEVERAL * MAX_WEIGHT or not (ends_slowly or has_more_work):
+        if due < SEVERAL or not (ends_slowly or self._has_more_work(runs, now)):
             return 1.0
-        return exp(total / weights)
+        return self._capacity.slowdown_with(total, weights)
 
     def evidence(self, runs: Collection[Run], since: float, now: float) -> str:
         """Empty if the server is not overloaded. No run is blamed for the time before `since`."""
-        running, earlier = len(runs), self._were_running[0]
+        running, earlier = len(runs), self._were_running[-_GROWTH_OVER]
+        if running < MIN_RUNNING:
+            return ""
         counts = f"{running} were running, and usually {self._usual_running:.1f} are"
-        if running >= MIN_RUNNING and self.is_wasting_time(now):
+        if self.is_wasting_time(now):
             return f"most of the time went to statements that used up their budgets; {counts}"
         if not self.is_piled_up(running):
             return ""
         slowdown = max(self._capacity.slowdown(), self.slowdown_so_far(runs, since, now))
         if slowdown < SLOWED:
             return ""
-        grows = running > earlier + 3 * sqrt(earlier)
-        is_flood = grows and running >= SEVERE * max(2.0, self._usual_running)
+        is_flood = self._has_more_work(runs, now)
         after = _LATE_IN_A_FLOOD if is_flood else inf
         late = [run for run in runs if _is_late(run, now - max(run.began, since), after)]
         # If the pile has stopped growing, the server keeps up, and is only slower than it was.
+        grows = is_flood or running > earlier + 3 * sqrt(earlier)
         if len(late) < SEVERAL or not (
             grows or slowdown >= SEVERE or any(run.pool.has_no_room_to_wait(now) for run in late)
         ):
@@ -111,13 +114,35 @@ class Symptoms:
         longest = f"some up to {show_duration(now - late[0].began)}"
         return f"queries took {slowdown:.1f} times their usual time, and {longest}; {counts}"
 
+    def is_blind(self, runs: Collection[Run], now: float) -> bool:
+        """Whether the usual times may be those under load, as in a replica that has just started."""
+        oldest = min(run.began for run in runs if run.stage is Stage.RUNNING)
+        known = sum(0 < run.query.history.count and run.query.history.began_at < oldest - 0.25 for run in runs)
+        return 4 * known < len(runs) or self.is_wasting_time(now)
+
+    def _has_more_work(self, runs: Collection[Run], now: float) -> bool:
+        """Whether more has lately piled up than would if the server had only stood still.
+
+        It is a ratio, so a replica that sees a part of the traffic finds the same.
+        """
+        reads = _known_reads(runs)
+        if not reads:
+            return False
+        # Only the later half of the pile's time counts, as a burst that is over will drain.
+        seconds = min(_LATE_AFTER, (now - reads[0].began) / 2)
+        new = [run.query.history.usual for run in reads if now - run.began < seconds]
+        return len(new) >= 3 and sum(new) - max(new) >= SLOWED * self._usual_running * seconds
+
     def learn(self, running: int, seconds: float) -> bool:
         """Returns True once a mild slowdown has lasted and done no harm. It is the new pace."""
         slowdown = self._capacity.slowdown()
-        if running < self._usual_running or (slowdown < _NOT_SLOWED and not self._slowed):
+        # At the start of a flood nothing has ended slowly yet, so it learns only from the past.
+        earlier = self._were_running[0]
+        is_past = len(self._were_running) == _LEARNED_AFTER
+        if is_past and (earlier < self._usual_running or slowdown < _NOT_SLOWED):
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
             weight = min(1.0, seconds / self._watched_for)
-            self._usual_running += weight * (running - self._usual_running)
+            self._usual_running += weight * (earlier - self._usual_running)
         is_slower = SLOWED <= slowdown < SEVERE and running >= SEVERAL * slowdown
         self._slower_for = self._slower_for + seconds if is_slower else 0.0
         if self._slower_for < _LATELY:
@@ -126,6 +151,15 @@ class Symptoms:
         return True
 
 
+def _known_reads(runs: Collection[Run]) -> list[Run]:
+    return [
+        run
+        for run in runs
+        if run.stage is Stage.RUNNING and run.query.history.count and not run.query.writes
+    ]
+
+
 def _is_late(run: Run, age: float, after: float) -> bool:
     after = min(after, _LATE_AFTER * min(1.0, run.budget))
-    return run.stage is Stage.RUNNING and age >= max(after, SLOWED * run.query.history.usual)
+    history = run.query.history
+    return run.stage is Stage.RUNNING and age >= max(after, SLOWED * history.usual, history.peak)
