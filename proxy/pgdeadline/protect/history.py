@@ -44,7 +44,7 @@ class History:
         self.usual = max(seconds / slowdown, _SHORTEST)
         self.count, self._calm_runs, self._learned_at, self.began_at = 1, 1, now, now
 
-    def note(self, seconds: float, is_calm: bool, now: float) -> None:
+    def note(self, seconds: float, is_calm: bool, is_limited: bool, now: float) -> None:
         """Trouble must not become usual, so unless it `is_calm` the usual time can only fall."""
         seconds = max(seconds, _SHORTEST)
         self.recent = _between(self.recent, seconds, _RECENT_WEIGHT)
@@ -52,7 +52,8 @@ class History:
             self._calm_runs, self._calm_until = self._calm_runs + 1, now
             by_time = min((now - self._learned_at) / _MEMORY, 1 / 16)
             self.usual = _between(self.usual, seconds, max(1 / self._calm_runs, by_time))
-        if self.recent < self.usual / (2 if is_calm or self.is_settled() else 1.2):
+        # Chance alone would pull it down, so a small fall counts only while fewer are let run.
+        if self.recent < self.usual / (1.2 if is_limited and not self.is_settled() else 2):
             self.usual = _between(self.usual, self.recent, 0.5)  # it was learned in trouble
             self.peak = max(min(self.peak, 4 * self.usual), seconds)
         self._learned_at = now

@@ -46,6 +46,7 @@ class Overload:
         self._holders: dict[Run, None] = {}
         self._symptoms = Symptoms(self._capacity)
         self._is_familiar = False  # most who wait are queries that were in use before it began
+        self._follows_pause = False
         self._timeouts: deque[float] = deque(maxlen=_TIMEOUTS)
         self._needed_at = self._refused_at = -inf
 
@@ -176,6 +177,7 @@ class Overload:
         capacity.adjust(running, self._symptoms.slowdown_so_far(self._holders, since, now), now)
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
+        self._follows_pause = self._pauses.is_catching_up(now)
         self._restraints.begin(self.restraint)
 
     def _time_to_keep(self, run: Run, now: float) -> float:
@@ -204,13 +206,17 @@ class Overload:
     def _has_a_chance(self, run: Run, now: float) -> bool:
         """If it starts past the limit."""
         has_room = self._line.in_use < 2 * self._capacity.limit or not self._is_familiar
-        is_backlog = self._pauses.is_catching_up(now) and now - self._refused_at >= 1.0
+        is_backlog = self._is_catching_up(now) and now - self._refused_at >= 1.0
         return is_backlog or (has_room and not self._is_turning_away(now))
 
     def _may_wait_on(self, run: Run, now: float) -> bool:
         """While no work is lost, the backlog in the server may yet drain in time for it."""
         needs = 1.5 * run.query.history.usual + run.budget / 20
         return run.budget < inf and run.due - now > needs and not self._is_turning_away(now)
+
+    def _is_catching_up(self, now: float) -> bool:
+        """After a pause. A silence that comes later is only the flood's backlog at work."""
+        return self._follows_pause and self._pauses.is_catching_up(now)
 
     def _may_start(self, run: Run, now: float) -> bool:
         return self._line.may_start(run, self._capacity.limit, self.slowdown(), now)
@@ -225,7 +231,7 @@ class Overload:
         """New work may be a batch, whose workers only look like a pool that has grown."""
         if 4 * pool.waiting < pool.connections or not pool.has_no_room_to_wait(now):
             return False
-        is_sure = self._capacity.is_confirmed() and not self._pauses.is_catching_up(now)
+        is_sure = self._capacity.is_confirmed() and not self._is_catching_up(now)
         return is_sure and (pool.has_spares() or self._is_familiar)
 
     def _is_turning_away(self, now: float) -> bool:

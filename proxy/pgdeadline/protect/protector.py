@@ -176,7 +176,8 @@ class Protector:
             if not is_young:
                 self._overload.note_success(run, now)
             is_free = query.trouble is None and not run.has_overrun
-            history.note(took, is_free and (is_young or self._overload.is_calm()), now)
+            is_calm = is_free and (is_young or self._overload.is_calm())
+            history.note(took, is_calm, self.is_overloaded(), now)
             if (is_free and not self.is_overloaded()) or not history.is_known():
                 history.note_healthy(took)
 

@@ -17,6 +17,7 @@ _LATE_IN_A_FLOOD: Final = 0.1
 _NOTICEABLE: Final = 0.01  # seconds. Anything may take this long now and then
 _GROWTH_OVER: Final = 6  # ticks
 _LEARNED_AFTER: Final = 40  # ticks
+_KNOWN_FOR: Final = 0.5
 _LATELY: Final = 1.0
 _MEMORY: Final = 10.0  # seconds, of how many usually run
 
@@ -25,7 +26,7 @@ class Symptoms:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._usual_running = self._watched_for = self._slower_for = 0.0
-        self._were_running = deque([0] * _GROWTH_OVER, maxlen=_LEARNED_AFTER)
+        self._were_running = deque([0] * _LEARNED_AFTER, maxlen=_LEARNED_AFTER)
         self._overruns: deque[float] = deque(maxlen=SEVERAL)
         self._slow_successes: deque[float] = deque(maxlen=2)
         # When each last did, if that was lately.
@@ -33,7 +34,7 @@ class Symptoms:
         self._slowed: dict[Query, float] = {}
 
     def is_piled_up(self, running: int) -> bool:
-        return self._watched_for > 0 and running >= max(MIN_RUNNING, 2 * self._usual_running)
+        return running >= max(MIN_RUNNING, 2 * self._usual_running)
 
     def have_several_overrun(self) -> bool:
         return len(self._overran) >= SEVERAL
@@ -54,10 +55,10 @@ class Symptoms:
         if history.slowdown_of(took) >= 2 * SLOWED and took >= _NOTICEABLE:
             self._slow_successes.append(now)
             self._slowed[query] = now
-        others = len(self._slowed) + len(self._overran)
-        if history.slowdown() >= SLOWED or not (is_overloaded or others):
+        # Before an overload, to leave out the quick ones would make the rest look like one.
+        if history.slowdown() >= SLOWED or not is_overloaded:
             query.is_unaffected = False
-        elif others >= (1 if is_overloaded else SEVERAL) and slowdown < _NOT_SLOWED:
+        elif (self._slowed or self._overran) and slowdown < _NOT_SLOWED:
             # Under load too a few runs are lucky, and those end first.
             oldest = next(iter(query.copies), run)
             is_lucky = now - oldest.began > SLOWED * max(history.usual, min(history.peak, 0.1))
@@ -116,8 +117,7 @@ class Symptoms:
 
     def is_blind(self, runs: Collection[Run], now: float) -> bool:
         """Whether the usual times may be those under load, as in a replica that has just started."""
-        oldest = min(run.began for run in runs if run.stage is Stage.RUNNING)
-        known = sum(0 < run.query.history.count and run.query.history.began_at < oldest - 0.25 for run in runs)
+        known = sum(_was_known(run) for run in runs if run.stage is Stage.RUNNING)
         return 4 * known < len(runs) or self.is_wasting_time(now)
 
     def _has_more_work(self, runs: Collection[Run], now: float) -> bool:
@@ -138,11 +138,12 @@ class Symptoms:
         slowdown = self._capacity.slowdown()
         # At the start of a flood nothing has ended slowly yet, so it learns only from the past.
         earlier = self._were_running[0]
-        is_past = len(self._were_running) == _LEARNED_AFTER
-        if is_past and (earlier < self._usual_running or slowdown < _NOT_SLOWED):
+        if earlier < self._usual_running or slowdown < _NOT_SLOWED:
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
             weight = min(1.0, seconds / self._watched_for)
             self._usual_running += weight * (earlier - self._usual_running)
+        if slowdown < SLOWED:
+            self._usual_running = max(self._usual_running, float(min(self._were_running)))
         is_slower = SLOWED <= slowdown < SEVERE and running >= SEVERAL * slowdown
         self._slower_for = self._slower_for + seconds if is_slower else 0.0
         if self._slower_for < _LATELY:
@@ -151,11 +152,17 @@ class Symptoms:
         return True
 
 
+def _was_known(run: Run) -> bool:
+    """The quickest runs of a new query end first, so at first it always seems to slow down."""
+    history = run.query.history
+    return history.count > 0 and run.began - history.began_at >= _KNOWN_FOR
+
+
 def _known_reads(runs: Collection[Run]) -> list[Run]:
     return [
         run
         for run in runs
-        if run.stage is Stage.RUNNING and run.query.history.count and not run.query.writes
+        if run.stage is Stage.RUNNING and not run.query.writes and _was_known(run)
     ]
 
 
