@@ -5,7 +5,7 @@ from typing import Final
 
 from pgdeadline.durations import show_duration
 from pgdeadline.protect.restraint import Action, Kind, Restraint, Restraints
-from pgdeadline.protect.work import Query, Run
+from pgdeadline.protect.work import Query, Run, Stage
 
 LOCK_WAIT: Final = 0.16  # the monitor needs most of this to find the blocker
 # Postgres cancels an autovacuum for a waiter only after deadlock_timeout, which is 1 s unless set.
@@ -53,6 +53,7 @@ class GivingWay:
             if ddl.restraint is None and now - ddl.began >= LOCK_WAIT:
                 behind = sum(
                     run.is_quick
+                    and run.stage is Stage.RUNNING
                     and run.query.login.database == ddl.query.login.database
                     and ddl.began < run.began < now - _HELD_UP_AFTER
                     for run in runs

@@ -5,16 +5,18 @@ that has used least. Order alone would leave short work waiting for long work to
 less than an equal share starts at once, even past the limit.
 """
 
+from itertools import islice
 from math import inf
 from typing import Final
 
 from pgdeadline.policy.rule import Priority
-from pgdeadline.protect.work import Query, Run, Stage
+from pgdeadline.protect.work import Login, Query, Run, Stage
 
 _UNKNOWN_TIME: Final = 1.0
 _FAR_LESS: Final = 3  # than the average. Were just less enough, a pile would never shrink
+_COMPARED: Final = 64  # of one login's lanes at a time. The others come up in turn
 
-Lane = tuple[int, Query]  # a priority's number, and a query
+Lanes = dict[Query, dict[Run, None]]  # each with its oldest first
 
 
 class Line:
@@ -23,11 +25,17 @@ class Line:
         self.waiting = 0
         self._by_priority = [0] * len(Priority)  # slots in use
         self._active_logins = 0
-        self._lanes: dict[Lane, dict[Run, None]] = {}  # each with its oldest first
+        self._lanes: list[dict[Login, Lanes]] = [{} for _ in Priority]
         self._slot_seconds = self._counted_at = 0.0
 
     def waiters(self) -> list[Run]:
-        return [run for lane in self._lanes.values() for run in lane]
+        return [
+            run
+            for logins in self._lanes
+            for lanes in logins.values()
+            for lane in lanes.values()
+            for run in lane
+        ]
 
     def take_slot(self, run: Run, until: float, now: float) -> None:
         run.slot_until, run.slot_seconds_before = until, self._count_seconds(now)
@@ -48,44 +56,51 @@ class Line:
 
     def add(self, run: Run) -> None:
         run.stage = Stage.WAITING
-        self._lanes.setdefault((run.priority.value, run.query), {})[run] = None
+        lanes = self._lanes[_rank(run)].setdefault(run.query.login, {})
+        lanes.setdefault(run.query, {})[run] = None
         self._change(run, 0, 1)
 
     def remove(self, run: Run) -> None:
-        key = run.priority.value, run.query
-        del self._lanes[key][run]
-        if not self._lanes[key]:
-            del self._lanes[key]
+        logins, query = self._lanes[_rank(run)], run.query
+        lanes = logins[query.login]
+        lane = lanes.pop(query)
+        del lane[run]
+        if lane:
+            lanes[query] = lane  # behind the others
+        elif not lanes:
+            del logins[query.login]
         self._change(run, 0, -1)
 
     def next(self, newest: bool, now: float) -> Run | None:
-        best: dict[Run, None] | None = None
-        best_rank = (len(Priority), inf, inf)
-        for (priority, query), lane in self._lanes.items():
-            rank = priority, query.login.share.level(now), query.share.level(now)
-            if rank < best_rank:
-                best, best_rank = lane, rank
-        return None if best is None else next(reversed(best) if newest else iter(best))
+        for logins in self._lanes:
+            if logins:
+                lanes = logins[min(logins, key=lambda login: login.share.level(now))]
+                query = min(islice(lanes, _COMPARED), key=lambda query: query.share.level(now))
+                return next(reversed(lanes[query]) if newest else iter(lanes[query]))
+        return None
 
     def least_deserving(self, like: Run, now: float) -> Run | None:
         """The waiter that should leave, to make room in this one's pool."""
         worst: Run | None = None
-        worst_rank = (-1, 0.0)
-        for (priority, query), lane in self._lanes.items():
-            rank = priority, query.share.level(now) + len(lane)
-            if query.login is like.query.login and rank > worst_rank:
-                for run in lane:
-                    if run.pool is like.pool and run.budget < inf:
-                        worst, worst_rank = run, rank
-                        break
+        worst_level = -inf
+        for logins in reversed(self._lanes):
+            for query, lane in logins.get(like.query.login, {}).items():
+                level = query.share.level(now) + len(lane)
+                if level > worst_level:
+                    for run in lane:
+                        if run.pool is like.pool and run.budget < inf:
+                            worst, worst_level = run, level
+                            break
+            if worst is not None:
+                break
         return worst
 
     def may_start(self, run: Run, limit: int, slowdown: float, now: float) -> bool:
         """For one that waits, or only would have."""
-        priority, query, login = run.priority.value, run.query, run.query.login
+        priority, query, login = _rank(run), run.query, run.query.login
         if self.in_use < limit:
             return True
-        if any(waiting < priority for waiting, _ in self._lanes):
+        if any(self._lanes[:priority]):
             return False
         if sum(self._by_priority[: priority + 1]) < limit:
             return True
@@ -113,7 +128,7 @@ class Line:
         self.in_use += running
         self.waiting += waiting
         run.pool.waiting += waiting
-        self._by_priority[run.priority.value] += running
+        self._by_priority[_rank(run)] += running
         self._active_logins -= login.share.is_active()
         login.active_queries -= query.share.is_active()
         login.share.running += running
@@ -122,3 +137,8 @@ class Line:
         query.share.waiting += waiting
         self._active_logins += login.share.is_active()
         login.active_queries += query.share.is_active()
+
+
+def _rank(run: Run) -> int:
+    """An enum's `value` would be a call into Python for each statement."""
+    return 1 if run.priority is Priority.NORMAL else 0 if run.priority is Priority.HIGH else 2

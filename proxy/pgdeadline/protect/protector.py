@@ -15,7 +15,7 @@ from pgdeadline.protect.pool import Pool
 from pgdeadline.protect.restraint import Restraint, Restraints
 from pgdeadline.protect.traffic import Traffic
 from pgdeadline.protect.troubles import Troubles
-from pgdeadline.protect.work import Login, Query, Run, Stage
+from pgdeadline.protect.work import SLACK, Login, Query, Run, Stage
 from pgdeadline.sql.fingerprint import Fingerprint
 
 TICK: Final = 0.025
@@ -23,9 +23,9 @@ MAX_QUERIES: Final = 5000  # besides those that run. The half that was used last
 MAX_UNUSED_POOLS: Final = 1000
 _LEARN_EVERY: Final = 0.2
 _IN_USE_GAP: Final = 60.0
+_TABLES_EVERY: Final = 0.05
 _QUICK: Final = 0.05
 _MIN_OVERRUN: Final = 0.1  # a budget that was nearly spent on arrival proves nothing
-_SLACK: Final = 0.005  # a server's timer may fire this early
 
 
 class Connection:
@@ -34,6 +34,11 @@ class Connection:
         self.login: Final = login
         self.pool: Final = pool
         self.traffic: Final = traffic
+
+    def note_tables(self, query: Query, now: float) -> None:
+        if now - query.tables_noted_at >= _TABLES_EVERY:
+            query.tables_noted_at = now
+            self.traffic.note(query.tables, self.number, now)
 
 
 class Protector:
@@ -50,7 +55,7 @@ class Protector:
         self._pools: list[Pool] = []
         self._queries: dict[Query, None] = {}
         self._query_room = MAX_QUERIES
-        self._timed: dict[Run, None] = {}  # those that run, and have yet to use up their budgets
+        self._observed: dict[Run, None] = {}  # those that nothing ends when their budgets run out
         self._connections = 0
         self._ticked_at = self._learned_at = inf
 
@@ -111,8 +116,8 @@ class Protector:
         run.stage, run.began, run.served_before = Stage.RUNNING, now, run.pool.served
         slowdown = self._overload.slowdown() if self.is_overloaded() else 1.0
         run.is_quick = 0 < history.usual * slowdown < _QUICK
-        if run.budget < inf:
-            self._timed[run] = None
+        if not run.enforced and run.budget < inf:
+            self._observed[run] = None
         self._pauses.note_begun(run.is_quick, run.commits, now)
         self._troubles.note_begun(run, now)
         self._overload.note_begun(run, now)
@@ -121,12 +126,14 @@ class Protector:
         """Also for one that never began. Its slot may be kept for a moment, or until `release`."""
         if run.stage is Stage.RUNNING:
             self._pauses.note_ended(run.is_quick, run.commits, run.began, ok, now)
+            is_timed = run.enforced or run in self._observed
+            if not run.enforced:
+                self._observed.pop(run, None)
             if ok:
                 run.pool.served += 1
                 self._learn(run, now)
-            elif run in self._timed and run.due <= now + _SLACK:
+            elif is_timed and run.due <= now + SLACK:
                 self._note_overrun(run, now)
-            self._timed.pop(run, None)
             self._troubles.note_ended(run, ok, now)
         self._overload.note_ended(run, now)
         run.stage = Stage.OVER
@@ -147,12 +154,12 @@ class Protector:
         if seconds <= 0:
             self._learned_at = min(self._learned_at, now)
             return
-        # Where budgets are only observed, nothing ends when they run out.
-        for run in [run for run in self._timed if run.due <= now and not run.enforced]:
+        for run in [run for run in self._observed if run.due <= now]:
+            del self._observed[run]
             self._note_overrun(run, now)
         self._pauses.tick(seconds)
         self._troubles.tick(now)
-        self.giving_way.tick(self._timed, now)
+        self.giving_way.tick(self._overload.holders, now)
         if not self._overload.is_calm():
             for pool in self._pools:
                 pool.look(now)
@@ -182,7 +189,6 @@ class Protector:
                 history.note_healthy(took)
 
     def _note_overrun(self, run: Run, now: float) -> None:
-        del self._timed[run]
         ran, usual = now - run.began, run.query.history.usual
         self._overload.note_timeout(now)
         if ran >= max(_MIN_OVERRUN, run.budget / 2, 1.5 * usual):

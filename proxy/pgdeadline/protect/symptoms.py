@@ -17,7 +17,7 @@ _LATE_IN_A_FLOOD: Final = 0.1
 _NOTICEABLE: Final = 0.01  # seconds. Anything may take this long now and then
 _GROWTH_OVER: Final = 6  # ticks
 _LEARNED_AFTER: Final = 40  # ticks
-_KNOWN_FOR: Final = 0.5
+_KNOWN_FOR: Final = 0.5  # seconds
 _LATELY: Final = 1.0
 _MEMORY: Final = 10.0  # seconds, of how many usually run
 
@@ -51,14 +51,15 @@ class Symptoms:
     def note_success(self, run: Run, is_overloaded: bool, now: float) -> None:
         """Also finds the queries that others' slowness does not touch."""
         query, history, took = run.query, run.query.history, now - run.began
-        slowdown = max(history.slowdown(), history.slowdown_of(took))
-        if history.slowdown_of(took) >= 2 * SLOWED and took >= _NOTICEABLE:
+        if took >= _NOTICEABLE and history.slowdown_of(took) >= 2 * SLOWED:
             self._slow_successes.append(now)
             self._slowed[query] = now
         # Before an overload, to leave out the quick ones would make the rest look like one.
-        if history.slowdown() >= SLOWED or not is_overloaded:
+        if not is_overloaded or history.slowdown() >= SLOWED:
             query.is_unaffected = False
-        elif (self._slowed or self._overran) and slowdown < _NOT_SLOWED:
+        elif (self._slowed or self._overran) and (
+            max(history.slowdown(), history.slowdown_of(took)) < _NOT_SLOWED
+        ):
             # Under load too a few runs are lucky, and those end first.
             oldest = next(iter(query.copies), run)
             is_lucky = now - oldest.began > SLOWED * max(history.usual, min(history.peak, 0.1))
@@ -116,7 +117,7 @@ class Symptoms:
         return f"queries took {slowdown:.1f} times their usual time, and {longest}; {counts}"
 
     def is_blind(self, runs: Collection[Run], now: float) -> bool:
-        """Whether the usual times may be those under load, as in a replica that has just started."""
+        """Whether the usual times may be those under load, as in a new replica."""
         known = sum(_was_known(run) for run in runs if run.stage is Stage.RUNNING)
         return 4 * known < len(runs) or self.is_wasting_time(now)
 
@@ -138,12 +139,11 @@ class Symptoms:
         slowdown = self._capacity.slowdown()
         # At the start of a flood nothing has ended slowly yet, so it learns only from the past.
         earlier = self._were_running[0]
-        if earlier < self._usual_running or slowdown < _NOT_SLOWED:
+        has_had_work = earlier > 0 or self._watched_for > 0
+        if has_had_work and (earlier < self._usual_running or slowdown < _NOT_SLOWED):
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
             weight = min(1.0, seconds / self._watched_for)
             self._usual_running += weight * (earlier - self._usual_running)
-        if slowdown < SLOWED:
-            self._usual_running = max(self._usual_running, float(min(self._were_running)))
         is_slower = SLOWED <= slowdown < SEVERE and running >= SEVERAL * slowdown
         self._slower_for = self._slower_for + seconds if is_slower else 0.0
         if self._slower_for < _LATELY:

@@ -13,7 +13,7 @@ from typing import Final
 from pgdeadline.durations import show_duration
 from pgdeadline.protect.pauses import Pauses
 from pgdeadline.protect.restraint import Action, Kind, Restraint, Restraints
-from pgdeadline.protect.work import Query, Run, Trouble
+from pgdeadline.protect.work import SLACK, Query, Run, Trouble
 
 MIN_COPIES: Final = 4  # fewer do no harm that their budgets will not end
 _STALLED_AFTER: Final = 0.25
@@ -23,7 +23,6 @@ _MAX_SHORT_TIMEOUT: Final = 2.0
 _OVERRUNS: Final = 3
 _FLOOD: Final = 15  # copies a second
 _FREE_AFTER: Final = 1.0  # seconds in which it had no need to act
-_SLACK: Final = 0.005  # a server's timer may fire this early
 
 
 class Troubles:
@@ -78,7 +77,7 @@ class Troubles:
         if run not in query.copies:
             return
         if not ok:
-            self._check_time(run, now + _SLACK)
+            self._check_time(run, now + SLACK)
         self._forget(run)
         if ok:
             query.newest_success = max(query.newest_success, run.began)

@@ -13,6 +13,7 @@ from pgdeadline.protect.restraint import Kind, Restraint
 from pgdeadline.protect.traffic import tables_in
 from pgdeadline.sql.fingerprint import Fingerprint, stands_for_any
 
+SLACK: Final = 0.005  # a server's timer may fire this early
 _WRITES: Final = re.compile(r"(?i)\b(?:insert|update|delete|merge|call|nextval)\b")
 _LOCKS_ROWS: Final = re.compile(r"(?i)\bfor (?:no key |key )?(?:update|share)\b")
 _ADVISORY: Final = re.compile(r"(?i)\bpg_advisory_(?:xact_)?lock")
@@ -65,6 +66,7 @@ class Query:
         self.tables: Final = tables_in(text)
         self.tenant = ""  # of its last run
         self.used_at = self.in_use_since = -inf
+        self.tables_noted_at = -inf
         self.history = History()
         self.copies: dict[Run, None] = {}  # those that run and have a budget, the oldest first
         # Troubles owns these.

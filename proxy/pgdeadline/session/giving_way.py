@@ -92,7 +92,7 @@ class DdlGuard:
         query = None if execution is None or execution.own_purpose else execution.job.ddl
         if query is not None and len(self._locked) < MAX_NAMED:
             self._locked.update(dict.fromkeys(query.tables))
-        elif execution is None and not self._state.in_transaction():
+        elif self._locked and execution is None and not self._state.in_transaction():
             self._locked.clear()
         if execution and query and execution.job.gives_way and execution.refusal is None:
             enforced = self._enforces and not execution.job.observe_only

@@ -121,7 +121,9 @@ class Guard:
         if self._asked is not None or job.protected is None:
             return False
         self._release(now)
-        run = self._asked = self._run_of(job, job.protected, now)
+        run = self._asked = self._run_of(job, job.protected)
+        if job.full_budget is not None:
+            run.due = now + job.full_budget.left(job.start_time, now)
         self._set_busy(True, now)
         self._protector.ask(run, now)
         return True
@@ -156,9 +158,10 @@ class Guard:
 
     def update(self, is_inside: bool, now: float) -> None:
         """Call it after each event."""
-        self.note_replies(now)
         execution = at_work(self._queue)
         if execution is not self._execution:
+            if self._execution is not None:
+                self._end(self._execution.outcome == OK, now)
             self._execution = execution
             if execution is not None and execution.own_purpose is None:
                 self._begin(execution, now)
@@ -193,7 +196,7 @@ class Guard:
             if run is not None and run.query is query and run.stage is Stage.ADMITTED:
                 self._dispatched = None
             else:
-                run = self._run_of(job, query, now)
+                run = self._run_of(job, query)
             if job.full_budget is not None:  # in a pipeline, its timeout starts only now
                 run.due = now + job.full_budget.left(job.start_time + now - execution.sent_at, now)
             self._run = run
@@ -204,7 +207,7 @@ class Guard:
             self._has_written |= query.writes
             self._protector.begin(run, now)
             if not job.statement.copy_in:
-                self._connection.traffic.note(query.tables, self._connection.number, now)
+                self._connection.note_tables(query, now)
         elif self._has_written and job.is_commit():
             self._commit_began = now
             self._protector.begin_commit(now)
@@ -226,12 +229,11 @@ class Guard:
             self._protector.release(self._last_run, now)
             self._last_run = None
 
-    def _run_of(self, job: Job, query: Query, now: float) -> Run:
+    def _run_of(self, job: Job, query: Query) -> Run:
         run, budget = Run(query, self._connection.pool), job.full_budget
         run.priority, run.enforced, run.notify = job.priority, self._is_enforced(job), self._notify
         if budget is not None:
-            start = job.start_time
-            run.budget, run.due = budget.whole(start), now + budget.left(start, now)
+            run.budget = budget.whole(job.start_time)
         return run
 
     def _drop_dispatched(self, now: float) -> None:
