@@ -62,6 +62,29 @@ def slower_storage(world, app):
     world.at(START, setattr, world.server, "slowness", 3.5)
 
 
+def varied_times(world, app, rate=250, start=START):
+    """Each of these new queries takes anything from a tenth of its median to ten times it."""
+
+    def make():
+        sleep = 0.05 * world.random.lognormvariate(0, 1)
+        return Sql(f"SELECT varied {world.random.randrange(30)}", sleep=sleep)
+
+    world.offer(app, "varied", rate, make, start)
+
+
+def more_varied_times(world, app):
+    varied_times(world, app, 40, 0.0)
+    varied_times(world, app, 300)
+
+
+def burst(world, app):
+    def make():
+        return Sql(f"SELECT page {world.random.randrange(10)}", 0.015)
+
+    world.offer(app, "page", 30, make)
+    world.offer(app, "page", 600, make, START, START + 0.1)
+
+
 def long_polls(world, _):
     world.workers("poll", 40, lambda: Sql("SELECT wait_for_job()", sleep=0.6), START, 0.01)
 
@@ -79,6 +102,12 @@ def advisory_locks(world, _):
         return [Sql("SELECT pg_advisory_xact_lock(?)", row="leader", think=3.0)]
 
     world.workers("leader", 20, make, START, 0.05)
+
+
+def day_with(day, seed):
+    world = World(seed, replicas=1 + seed // 3 % 3)
+    day(world, innocents(world, world.app(150, ("fixed", "grows", "per request")[seed % 3])))
+    return world.run(START + 3)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -102,3 +131,19 @@ def test_healthy_work_does_not_even_wait(day):
     day(world, innocents(world, world.app(150)))
     assert world.run(END).log == []
     assert not world.delayed
+
+
+@pytest.mark.parametrize("day", [varied_times, more_varied_times])
+@pytest.mark.parametrize("seed", [11, 18, 20, 23])
+def test_times_that_vary_widely_are_no_overload(day, seed):
+    world = day_with(day, seed)
+    assert world.log == [], world.story()
+
+
+@pytest.mark.parametrize(
+    ("day", "seed"),
+    [(burst, 11), (burst, 14), (nightly_batch, 12), (nightly_batch, 16), (slower_storage, 11)],
+)
+def test_a_load_that_waiting_gets_through_loses_nothing(day, seed):
+    world = day_with(day, seed)
+    assert {outcome for _, outcome in world.outcomes()} == {"ok"}, world.story()

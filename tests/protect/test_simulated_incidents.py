@@ -2,6 +2,7 @@
 
 from math import inf
 from random import Random
+from statistics import mean
 
 import pytest
 
@@ -71,6 +72,39 @@ def test_a_spike_keeps_the_server_at_useful_work(seed):
     app = world.app(choose.choice([50, 250]), POOLS[seed % 3])
     scenes.spike(world, app, choose.uniform(1.5, 3.5), late=seed % 4 == 3)
     assert world.run(AFTER).work_done("spike", START, END) >= 0.9, world.story()
+
+
+def benchmark_spike(replicas=1, kind="fixed", is_joined=False, **shape):
+    """The mean score of the benchmark's spike over a few seeds."""
+    scores = []
+    for seed in range(3):
+        world = scenes.small_machine(seed, replicas)
+        app = world.app(250, kind)
+        scenes.spike(world, app, **shape)
+        if is_joined:
+            scenes.late_replica(world, app)
+        scores.append(world.run(END).work_ended("spike", START, END))
+    return mean(scores)
+
+
+def test_three_replicas_get_through_a_spike_as_well_as_one():
+    one = benchmark_spike()
+    assert one >= 0.9
+    assert benchmark_spike(replicas=3) >= one - 0.03
+
+
+@pytest.mark.parametrize(
+    ("least", "variation"),
+    [
+        (0.89, {"queries": 5, "scale": 5, "least": 0.006}),
+        (0.86, {"replicas": 3, "kind": "grows"}),
+        (0.75, {"replicas": 3, "times": 6}),
+        (0.76, {"is_joined": True}),
+    ],
+    ids=["costly", "growing pool", "steep", "new replica"],
+)
+def test_other_spikes_on_a_small_machine(least, variation):
+    assert benchmark_spike(**variation) >= least
 
 
 def test_the_limit_suits_64_cores():

@@ -185,7 +185,7 @@ class Overload:
         expected, left = (run.query.history.usual or inf) * self.slowdown(), run.due - now
         if self._is_turning_away(now):
             return min(3 * expected + run.budget / 10, 0.8 * left)
-        return min(1.5 * expected + run.budget / 20, (0.8 if expected < inf else 0.5) * left)
+        return _time_needed(run, self.slowdown()) if expected < inf else 0.5 * left
 
     def _review_waiters(self, since: float, now: float) -> None:
         waiters = self._line.waiters()
@@ -194,25 +194,26 @@ class Overload:
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
-            if run.gives_up_at <= now and self._has_a_chance(run, now):
-                self._admit(run, now)
-                self._woken.append(run)
-            elif run.gives_up_at <= now and not self._may_wait_on(run, now):
-                self._give_up(run, "it would have had too little of its budget left", now)
+            if run.gives_up_at <= now:
+                self._decide_overdue(run, now)
             elif trouble is not None and trouble.is_proven and trouble.trial is not None:
                 self._woken.append(run)  # its own restraint may refuse it now
         self._fill(now)
 
-    def _has_a_chance(self, run: Run, now: float) -> bool:
-        """If it starts past the limit."""
-        has_room = self._line.in_use < 2 * self._capacity.limit or not self._is_familiar
+    def _decide_overdue(self, run: Run, now: float) -> None:
+        """Until work is being lost it starts past the limit, but in a flood only as a last hope."""
         is_backlog = self._is_catching_up(now) and now - self._refused_at >= 1.0
-        return is_backlog or (has_room and not self._is_turning_away(now))
-
-    def _may_wait_on(self, run: Run, now: float) -> bool:
-        """While no work is lost, the backlog in the server may yet drain in time for it."""
-        needs = 1.5 * run.query.history.usual + run.budget / 20
-        return run.budget < inf and run.due - now > needs and not self._is_turning_away(now)
+        is_flood = self._is_familiar and self._line.in_use >= 2 * self._capacity.limit
+        is_lost, left = self._is_turning_away(now), run.due - now
+        if is_flood and run.budget < inf and not (is_lost or is_backlog):
+            if left > _time_needed(run, 1.0):
+                return  # what is in the server may yet drain
+            is_lost = left < run.query.history.usual * self.slowdown()
+        if is_lost and not is_backlog:
+            self._give_up(run, "it would have had too little of its budget left", now)
+        else:
+            self._admit(run, now)
+            self._woken.append(run)
 
     def _is_catching_up(self, now: float) -> bool:
         """After a pause. A silence that comes later is only the flood's backlog at work."""
@@ -268,6 +269,10 @@ class Overload:
             )
             self._restraints.count(restraint, Action.REFUSED)
         self._woken.append(run)
+
+
+def _time_needed(run: Run, slowdown: float) -> float:
+    return 1.5 * run.query.history.usual * slowdown + run.budget / 20
 
 
 def _accept_recent_times(queries: Collection[Query]) -> None:
