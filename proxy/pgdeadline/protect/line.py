@@ -25,13 +25,13 @@ class Line:
         self.waiting = 0
         self._by_priority = [0] * len(Priority)  # slots in use
         self._active_logins = 0
-        self._lanes: list[dict[Login, Lanes]] = [{} for _ in Priority]
+        self._lanes: dict[int, dict[Login, Lanes]] = {}  # by rank. Nothing in it is empty
         self._slot_seconds = self._counted_at = 0.0
 
     def waiters(self) -> list[Run]:
         return [
             run
-            for logins in self._lanes
+            for logins in self._lanes.values()
             for lanes in logins.values()
             for lane in lanes.values()
             for run in lane
@@ -56,7 +56,7 @@ class Line:
 
     def add(self, run: Run) -> None:
         run.stage = Stage.WAITING
-        lanes = self._lanes[_rank(run)].setdefault(run.query.login, {})
+        lanes = self._lanes.setdefault(_rank(run), {}).setdefault(run.query.login, {})
         lanes.setdefault(run.query, {})[run] = None
         self._change(run, 0, 1)
 
@@ -69,22 +69,24 @@ class Line:
             lanes[query] = lane  # behind the others
         elif not lanes:
             del logins[query.login]
+            if not logins:
+                del self._lanes[_rank(run)]
         self._change(run, 0, -1)
 
     def next(self, newest: bool, now: float) -> Run | None:
-        for logins in self._lanes:
-            if logins:
-                lanes = logins[min(logins, key=lambda login: login.share.level(now))]
-                query = min(islice(lanes, _COMPARED), key=lambda query: query.share.level(now))
-                return next(reversed(lanes[query]) if newest else iter(lanes[query]))
-        return None
+        if not self._lanes:
+            return None
+        logins = self._lanes[min(self._lanes)]
+        lanes = logins[min(logins, key=lambda each: each.share.level(now))]
+        lane = lanes[min(islice(lanes, _COMPARED), key=lambda each: each.share.level(now))]
+        return next(reversed(lane) if newest else iter(lane))
 
     def least_deserving(self, like: Run, now: float) -> Run | None:
         """The waiter that should leave, to make room in this one's pool."""
         worst: Run | None = None
         worst_level = -inf
-        for logins in reversed(self._lanes):
-            for query, lane in logins.get(like.query.login, {}).items():
+        for rank in sorted(self._lanes, reverse=True):
+            for query, lane in self._lanes[rank].get(like.query.login, {}).items():
                 level = query.share.level(now) + len(lane)
                 if level > worst_level:
                     for run in lane:
@@ -100,7 +102,7 @@ class Line:
         priority, query, login = _rank(run), run.query, run.query.login
         if self.in_use < limit:
             return True
-        if any(self._lanes[:priority]):
+        if any(rank < priority for rank in self._lanes):
             return False
         if sum(self._by_priority[: priority + 1]) < limit:
             return True

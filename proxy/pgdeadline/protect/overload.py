@@ -43,12 +43,15 @@ class Overload:
         self._enforces = enforces
         self._capacity = Capacity()
         self._line = Line()
-        self.holders: Final[dict[Run, None]] = {}  # of slots, the oldest first
+        self._holders: dict[Run, None] = {}  # of slots, the oldest first
         self._symptoms = Symptoms(self._capacity)
-        self._is_familiar = False  # most who wait are queries that were in use before it began
+        self._is_familiar = False  # many who wait are queries that were in use before it began
         self._follows_pause = False
         self._timeouts: deque[float] = deque(maxlen=_TIMEOUTS)
         self._needed_at = self._refused_at = -inf
+
+    def holders(self) -> Collection[Run]:
+        return self._holders
 
     def is_calm(self) -> bool:
         return self.restraint is None and not self._symptoms.is_piled_up(self._line.in_use)
@@ -95,7 +98,7 @@ class Overload:
         is_ordinary = query.history.count > 0 and query.trouble is None
         if run.opener is not None and is_ordinary and not run.has_slot:
             run.payer, run.opener.led_to_load_at = run.opener, now
-        self.holders[run] = None
+        self._holders[run] = None
         lasts = max(_SLOT_LASTS, 2 * query.history.usual * self.slowdown())
         self._line.take_slot(run, now + lasts, now)
 
@@ -140,21 +143,21 @@ class Overload:
 
     def release(self, run: Run, now: float) -> None:
         if run.has_slot:
-            del self.holders[run]
+            del self._holders[run]
             self._line.free_slot(run, now)
             self._fill(now)
 
     def tick(self, seconds: float, queries: Collection[Query], now: float) -> None:
         self._capacity.fade(seconds)
-        for run in list(self.holders):
+        for run in list(self._holders):
             if run.slot_until <= now or (run.query.trouble and run.payer is not run.query):
-                del self.holders[run]
+                del self._holders[run]
                 self._line.free_slot(run, now)
         restraint, running = self.restraint, self._line.in_use
         self._symptoms.tick(running, now)
         since = self._pauses.running_since(now)
         if restraint is None:
-            evidence = self._symptoms.evidence(self.holders, since, now)
+            evidence = self._symptoms.evidence(self._holders, since, now)
             if evidence:
                 self._begin(evidence, since, now)
             elif self._symptoms.learn(running, seconds):
@@ -165,7 +168,7 @@ class Overload:
             self.restraint = None
         else:
             is_onset = now - restraint.since < _ONSET
-            so_far = self._symptoms.slowdown_so_far(self.holders, since, now) if is_onset else 1.0
+            so_far = self._symptoms.slowdown_so_far(self._holders, since, now) if is_onset else 1.0
             if self._capacity.adjust(running, so_far, now):
                 _accept_recent_times(queries)
             restraint.limit = self._capacity.limit
@@ -173,8 +176,8 @@ class Overload:
 
     def _begin(self, evidence: str, since: float, now: float) -> None:
         capacity, running = self._capacity, self._line.in_use
-        capacity.begin(running, self._symptoms.is_blind(self.holders, now))
-        capacity.adjust(running, self._symptoms.slowdown_so_far(self.holders, since, now), now)
+        capacity.begin(running, self._symptoms.is_blind(self._holders, now))
+        capacity.adjust(running, self._symptoms.slowdown_so_far(self._holders, since, now), now)
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
         self._follows_pause = self._pauses.is_catching_up(now)
@@ -253,7 +256,7 @@ class Overload:
     def _admit(self, run: Run, now: float) -> None:
         self._line.remove(run)
         run.stage = Stage.ADMITTED
-        self.holders[run] = None
+        self._holders[run] = None
         self._line.take_slot(run, now + _KEPT_FOR, now)
 
     def _give_up(self, run: Run, why: str, now: float) -> None:

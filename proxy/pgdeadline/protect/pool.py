@@ -69,7 +69,7 @@ class Pool:
         return self._watched_for >= _KNOWN_AFTER and self._is_low() and self.connections >= large
 
     def look(self, now: float) -> None:
-        """Call it often while statements pile up."""
+        """Call it often while statements pile up. One that can still grow is not empty."""
         if self.busy < self._most or not (self.has_spares() or self.is_swollen()):
             self._empty_since = inf
         elif now - self._looked_at > _EMPTY_FOR * 2:

@@ -55,7 +55,7 @@ class Protector:
         self._pools: list[Pool] = []
         self._queries: dict[Query, None] = {}
         self._query_room = MAX_QUERIES
-        self._observed: dict[Run, None] = {}  # those that nothing ends when their budgets run out
+        self._timed: dict[Run, None] = {}  # only observed, so nothing ends them when they are due
         self._connections = 0
         self._ticked_at = self._learned_at = inf
 
@@ -117,7 +117,7 @@ class Protector:
         slowdown = self._overload.slowdown() if self.is_overloaded() else 1.0
         run.is_quick = 0 < history.usual * slowdown < _QUICK
         if not run.enforced and run.budget < inf:
-            self._observed[run] = None
+            self._timed[run] = None
         self._pauses.note_begun(run.is_quick, run.commits, now)
         self._troubles.note_begun(run, now)
         self._overload.note_begun(run, now)
@@ -126,9 +126,9 @@ class Protector:
         """Also for one that never began. Its slot may be kept for a moment, or until `release`."""
         if run.stage is Stage.RUNNING:
             self._pauses.note_ended(run.is_quick, run.commits, run.began, ok, now)
-            is_timed = run.enforced or run in self._observed
+            is_timed = run.enforced or run in self._timed
             if not run.enforced:
-                self._observed.pop(run, None)
+                self._timed.pop(run, None)
             if ok:
                 run.pool.served += 1
                 self._learn(run, now)
@@ -154,12 +154,12 @@ class Protector:
         if seconds <= 0:
             self._learned_at = min(self._learned_at, now)
             return
-        for run in [run for run in self._observed if run.due <= now]:
-            del self._observed[run]
+        for run in [run for run in self._timed if run.due <= now]:
+            del self._timed[run]
             self._note_overrun(run, now)
         self._pauses.tick(seconds)
         self._troubles.tick(now)
-        self.giving_way.tick(self._overload.holders, now)
+        self.giving_way.tick(self._overload.holders(), now)
         if not self._overload.is_calm():
             for pool in self._pools:
                 pool.look(now)
