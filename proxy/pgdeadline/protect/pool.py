@@ -70,7 +70,8 @@ class Pool:
 
     def look(self, now: float) -> None:
         """Call it often while statements pile up. One that can still grow is not empty."""
-        if self.busy < self._most or not (self.has_spares() or self.is_swollen()):
+        is_at_limit = self.has_spares() or (self.is_swollen() and self.busy >= self._most)
+        if self._idle() or not is_at_limit:
             self._empty_since = inf
         elif now - self._looked_at > _EMPTY_FOR * 2:
             self._empty_since = now
@@ -82,7 +83,8 @@ class Pool:
 
     def has_no_room_to_wait(self, now: float) -> bool:
         """It has lately had no idle connection at all, which workers beside an app never cause."""
-        return now < self._short_until and 4 * self.busy >= 3 * self._most
+        has_shrunk = not self.has_spares() and 4 * self.busy < 3 * self._most
+        return now < self._short_until and self._is_low() and not has_shrunk
 
     def _idle(self) -> int:
         return self.connections - self.busy
