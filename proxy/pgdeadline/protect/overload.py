@@ -43,11 +43,15 @@ class Overload:
         self._enforces = enforces
         self._capacity = Capacity()
         self._line = Line()
-        self._holders: dict[Run, None] = {}
+        self._holders: dict[Run, None] = {}  # of slots, the oldest first
         self._symptoms = Symptoms(self._capacity)
-        self._is_familiar = False  # most who wait are queries that were in use before it began
+        self._is_familiar = False  # many who wait are queries that were in use before it began
+        self._follows_pause = False
         self._timeouts: deque[float] = deque(maxlen=_TIMEOUTS)
         self._needed_at = self._refused_at = -inf
+
+    def holders(self) -> Collection[Run]:
+        return self._holders
 
     def is_calm(self) -> bool:
         return self.restraint is None and not self._symptoms.is_piled_up(self._line.in_use)
@@ -172,10 +176,11 @@ class Overload:
 
     def _begin(self, evidence: str, since: float, now: float) -> None:
         capacity, running = self._capacity, self._line.in_use
-        capacity.begin(running, self._symptoms.is_wasting_time(now))
+        capacity.begin(running, self._symptoms.is_blind(self._holders, now))
         capacity.adjust(running, self._symptoms.slowdown_so_far(self._holders, since, now), now)
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
+        self._follows_pause = self._pauses.is_catching_up(now)
         self._restraints.begin(self.restraint)
 
     def _time_to_keep(self, run: Run, now: float) -> float:
@@ -183,29 +188,39 @@ class Overload:
         expected, left = (run.query.history.usual or inf) * self.slowdown(), run.due - now
         if self._is_turning_away(now):
             return min(3 * expected + run.budget / 10, 0.8 * left)
-        return min(1.5 * expected + run.budget / 20, 0.5 * left)
+        return _time_needed(run, self.slowdown()) if expected < inf else 0.5 * left
 
     def _review_waiters(self, since: float, now: float) -> None:
         waiters = self._line.waiters()
         familiar = sum(since - run.query.in_use_since >= _FAMILIAR_AFTER for run in waiters)
-        self._is_familiar = 2 * familiar > len(waiters)
+        self._is_familiar = 4 * familiar > len(waiters)
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
-            if run.gives_up_at <= now and self._has_a_chance(run, now):
-                self._admit(run, now)
-                self._woken.append(run)
-            elif run.gives_up_at <= now:
-                self._give_up(run, "it would have had too little of its budget left", now)
+            if run.gives_up_at <= now:
+                self._decide_overdue(run, now)
             elif trouble is not None and trouble.is_proven and trouble.trial is not None:
                 self._woken.append(run)  # its own restraint may refuse it now
         self._fill(now)
 
-    def _has_a_chance(self, run: Run, now: float) -> bool:
-        """If it starts past the limit."""
-        has_room = self._line.in_use < 2 * self._capacity.limit or not self._is_familiar
-        is_backlog = self._pauses.is_catching_up(now) and now - self._refused_at >= 1.0
-        return is_backlog or (has_room and not self._is_turning_away(now))
+    def _decide_overdue(self, run: Run, now: float) -> None:
+        """Until work is being lost it starts past the limit, but in a flood only as a last hope."""
+        is_backlog = self._is_catching_up(now) and now - self._refused_at >= 1.0
+        is_flood = self._is_familiar and self._line.in_use >= 2 * self._capacity.limit
+        is_lost, left = self._is_turning_away(now), run.due - now
+        if is_flood and run.budget < inf and not (is_lost or is_backlog):
+            if left > _time_needed(run, 1.0):
+                return  # what is in the server may yet drain
+            is_lost = left < run.query.history.usual * self.slowdown()
+        if is_lost and not is_backlog:
+            self._give_up(run, "it would have had too little of its budget left", now)
+        else:
+            self._admit(run, now)
+            self._woken.append(run)
+
+    def _is_catching_up(self, now: float) -> bool:
+        """After a pause. A silence that comes later is only the flood's backlog at work."""
+        return self._follows_pause and self._pauses.is_catching_up(now)
 
     def _may_start(self, run: Run, now: float) -> bool:
         return self._line.may_start(run, self._capacity.limit, self.slowdown(), now)
@@ -220,7 +235,7 @@ class Overload:
         """New work may be a batch, whose workers only look like a pool that has grown."""
         if 4 * pool.waiting < pool.connections or not pool.has_no_room_to_wait(now):
             return False
-        is_sure = self._capacity.is_confirmed() and not self._pauses.is_catching_up(now)
+        is_sure = self._capacity.is_confirmed() and not self._is_catching_up(now)
         return is_sure and (pool.has_spares() or self._is_familiar)
 
     def _is_turning_away(self, now: float) -> bool:
@@ -257,6 +272,10 @@ class Overload:
             )
             self._restraints.count(restraint, Action.REFUSED)
         self._woken.append(run)
+
+
+def _time_needed(run: Run, slowdown: float) -> float:
+    return 1.5 * run.query.history.usual * slowdown + run.budget / 20
 
 
 def _accept_recent_times(queries: Collection[Query]) -> None:
