@@ -124,6 +124,7 @@ def rule_for(
             slots.append(tenant.route_slots(table))
         if tenant.lock_retry is not None:
             values["lock_attempts"] = tenant.lock_retry.attempts
+            origins["lock_attempts"] = f"{file} [lock_retry]"
             values["lock_backoff"] = tenant.lock_retry.backoff
     for tenant in tenants:
         if query in tenant.queries:

@@ -123,7 +123,7 @@ class DdlGuard:
 
 
 def _giving_way(budget: Budget | None, rule: Rule, transaction: Transaction) -> Budget:
-    if rule.lock_attempts == 1 and not rule.lock_backoff:  # it has no [lock_retry] of its own
+    if "lock_attempts" not in rule.origins:  # it has no [lock_retry] of its own
         rule = replace(
             rule, lock_attempts=NO_END, lock_backoff=FIRST_PAUSE, lock_backoff_limit=LONGEST_PAUSE
         )
