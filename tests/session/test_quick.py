@@ -43,7 +43,7 @@ def test_it_is_stopped_on_time_and_never_goes_alone_again():
     assert {limit_of(rig, READ.format(1)) for _ in range(3 * QUICK_RUNS)} == {1000}
 
 
-@pytest.mark.parametrize(("took", "limit"), [(90, 0), (100, 1000)])
+@pytest.mark.parametrize(("took", "limit"), [(240, 0), (250, 1000)])
 def test_one_slow_run_is_enough(took, limit):
     rig = seasoned()
     assert limit_of(rig, READ.format(took)) == 0
@@ -60,7 +60,7 @@ def test_a_budget_that_it_has_needed_before_is_set_in_the_server():
 def test_copies_that_are_stuck_count_before_they_end():
     rig = seasoned()
     rig.make_quick(READ.format(0)).note_start(rig.now)
-    rig.wait(0.2)
+    rig.wait(0.3)
     assert limit_of(rig, READ.format(1)) == 1000
 
 

@@ -1,3 +1,4 @@
+import random
 from dataclasses import astuple
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from pgdeadline.sql.reader import dialect, read_in_full
 from pgdeadline.sql.statement import Tags
+from pgdeadline.sql.usual_tags import usual_tags
 from tests.support.reading import read_statement
 
 UTF8 = dialect("UTF8", True)
@@ -190,3 +192,20 @@ def test_strings_are_always_printable(key, value, encoding):
     tags = tags_of(b"/*%b='x%b'*/" % (key, value), dialect(encoding, True))
     for field in astuple(tags or Tags()):
         assert not isinstance(field, str) or field.isprintable()
+
+
+def test_the_quick_reader_of_our_own_comments_agrees_with_the_full_one():
+    rng, quick = random.Random(1), 0
+    keys = [*[b"deadline", b"route", b"request_id", b"traceparent", b"tenant"] * 5, b"Route", b"x"]
+    values = [b"1767225600123", b"1767225600123456789", b"/a b", b"9f-1"] * 6
+    values += [b"", b" a", b"a ", b"17", b"9" * 19, b"0" * 9 + b"1767225600123", b"a" * 201]
+    values += [bytes([0x61, n, 0x62]) for n in (*b"%'+\\~*,=\"\n", 0x7F, 0x95)]
+    for _ in range(5000):
+        count, joint = rng.randint(1, 3), rng.choice([b",", b",", b",", b", ", b""])
+        pairs = [b"%b='%b'" % (rng.choice(keys), rng.choice(values)) for _ in range(count)]
+        comment = joint.join(pairs) + rng.choice([b""] * 9 + [b","])
+        if (tags := usual_tags(comment)) is not None:
+            quick += 1
+            how = dialect(rng.choice(["UTF8", "SJIS", "SHIFT_JIS_2004"]), True)
+            assert tags == read_in_full(b"/*%b*/ SELECT 1" % comment, how).tags, comment
+    assert quick > 500

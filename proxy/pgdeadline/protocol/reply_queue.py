@@ -82,6 +82,9 @@ class Exchange(Generic[Subject, Purpose]):
 class ReplyQueue(Generic[Subject, Purpose]):
     def __init__(self) -> None:
         self._exchanges: list[Exchange[Subject, Purpose]] = []  # nearly always one to three
+        # Its ends, which a session looks at some twenty times for each statement.
+        self._first: Exchange[Subject, Purpose] | None = None
+        self._last: Exchange[Subject, Purpose] | None = None
         self._output: list[bytes] = []
         self._behind_message: list[bytes] | None = None  # while a large message streams
         self._readies_owed = 0
@@ -92,16 +95,16 @@ class ReplyQueue(Generic[Subject, Purpose]):
         self._syncs_in_copy = 0
 
     def is_empty(self) -> bool:
-        return not self._exchanges
+        return self._first is None
 
     def size(self) -> int:
         return len(self._exchanges)
 
     def first(self) -> Exchange[Subject, Purpose] | None:
-        return self._exchanges[0] if self._exchanges else None
+        return self._first
 
     def last(self) -> Exchange[Subject, Purpose] | None:
-        return self._exchanges[-1] if self._exchanges else None
+        return self._last
 
     def subjects(self) -> list[Subject]:
         return list(dict.fromkeys([exchange.subject for exchange in self._exchanges]))
@@ -132,6 +135,7 @@ class ReplyQueue(Generic[Subject, Purpose]):
     def send(self, data: bytes, kinds: bytes, subject: Subject, purpose: Purpose | None) -> None:
         exchange = Exchange(kinds, subject, purpose)
         self._exchanges.append(exchange)
+        self._note_ends()
         self._write(data)
         self._unflushed = not exchange.is_synced()
         if not self._unflushed:
@@ -180,10 +184,10 @@ class ReplyQueue(Generic[Subject, Purpose]):
 
     def match(self, reply: int) -> Exchange[Subject, Purpose] | None:
         """The exchange that a reply answers. None for one that is not to be passed on now."""
-        if not self._exchanges:
+        exchange = self._first
+        if exchange is None:
             self._note_out_of_turn(reply)
             return None
-        exchange = self._exchanges[0]
         meaning = _MEANING[exchange.kinds[exchange.answered] << 8 | reply]
         if meaning == _UNEXPECTED:
             self._note_out_of_turn(reply)
@@ -197,6 +201,7 @@ class ReplyQueue(Generic[Subject, Purpose]):
                 self._copy, self._syncs_in_copy = Copy.NONE, 0
             if exchange.is_answered():
                 self._exchanges.pop(0)
+                self._note_ends()
         elif reply == COPY_IN:
             self._begin_copy(exchange)
         elif reply == COPY_BOTH:
@@ -205,9 +210,9 @@ class ReplyQueue(Generic[Subject, Purpose]):
 
     def expects_rows(self) -> bool:
         """Whether a DataRow, CopyData or function result would be the client's own."""
-        if not self._exchanges or self._exchanges[0].purpose is not None:
+        exchange = self._first
+        if exchange is None or exchange.purpose is not None:
             return False
-        exchange = self._exchanges[0]
         sent = exchange.kinds[exchange.answered]
         return sent == QUERY or sent == EXECUTE or sent == FUNCTION_CALL
 
@@ -248,6 +253,7 @@ class ReplyQueue(Generic[Subject, Purpose]):
         del self._exchanges[:count]
         if last.kinds[-1] == SYNC:
             self._exchanges.insert(0, Exchange(b"S", failed.subject, last.purpose))
+        self._note_ends()
         return skipped
 
     def recount_after_copy(self, subject: Subject, purpose: Purpose) -> bool:
@@ -263,6 +269,11 @@ class ReplyQueue(Generic[Subject, Purpose]):
         marker = messages.SYNC + CLOSE_OWN_PORTAL + messages.SYNC
         self.send(marker, bytes([_MARKER, SYNC]), subject, purpose)
         return True
+
+    def _note_ends(self) -> None:
+        exchanges = self._exchanges
+        self._first = exchanges[0] if exchanges else None
+        self._last = exchanges[-1] if len(exchanges) > 1 else self._first
 
     def _begin_copy(self, exchange: Exchange[Subject, Purpose]) -> None:
         self._copy, self._unflushed = Copy.IN, False

@@ -23,5 +23,5 @@ class Histogram:
         bounds, place = self.bounds, 0
         while place < len(bounds) and bounds[place] < value:
             place += 1
-        self.counts[place] += 1
+        self.counts[place] = self.counts[place] + 1  # compiled, `+=` would call into Python
         self.total += value

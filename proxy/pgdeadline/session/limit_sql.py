@@ -166,9 +166,13 @@ def rounded(limits: Limits) -> Limits:
     )
 
 
-@lru_cache(maxsize=256)
 def read_setting(shown: bytes | None) -> int:
     """Raises ProtocolError."""
+    return 0 if shown == b"0" else _read_duration(shown)
+
+
+@lru_cache(maxsize=256)
+def _read_duration(shown: bytes | None) -> int:
     match = _SHOWN.fullmatch(shown or b"")
     if match is None:
         raise ProtocolError("a timeout is not a duration")

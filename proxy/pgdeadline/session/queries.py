@@ -10,7 +10,7 @@ from pgdeadline.sql.fingerprint import Fingerprint
 MAX_QUERIES: Final = 2000  # besides those that run, or that a policy names
 HALF_LIFE: Final = 60.0  # of `recent`, so that today's trouble outranks last week's work
 MAX_SENDERS: Final = 8  # and as many routes
-QUICK: Final = 0.1  # a query that has taken this long once is no longer a quick one
+QUICK: Final = 0.25  # a query that has taken this long once is no longer a quick one
 QUICK_RUNS: Final = 20  # and it has to succeed so often to become one
 _KEPT: Final = MAX_QUERIES * 3 // 8  # by recent time, and as many by all time
 

@@ -16,8 +16,9 @@ from pgdeadline.sql.outline import (
     is_sound,
     outline_of,
 )
-from pgdeadline.sql.statement import Command, Statement
+from pgdeadline.sql.statement import Command, Statement, Tags
 from pgdeadline.sql.tags import TagReader
+from pgdeadline.sql.usual_tags import usual_tags
 
 MAX_KNOWN_TEXT: Final = 8 << 10
 MAX_CACHE: Final = 16 << 20  # bytes. A full cache starts afresh
@@ -53,18 +54,18 @@ class Known:
             return untagged
         if comments == self._last_comments:
             return self._last
-        reader = TagReader(dialect)
-        if BETWEEN_COMMENTS in comments:
-            for comment in comments.split(BETWEEN_COMMENTS):
-                reader.read_comment(comment)
-        else:
-            reader.read_comment(comments)
-        reader.assign(self._is_begin)
-        tags = reader.finish()
+        tags = usual_tags(comments) or self._read(comments, dialect)
         statement = untagged if tags is None else untagged.with_tags(tags)
         if len(comments) <= _MAX_KEPT_COMMENTS:
             self._last_comments, self._last = comments, statement
         return statement
+
+    def _read(self, comments: bytes, dialect: Dialect) -> Tags | None:
+        reader = TagReader(dialect)
+        for comment in comments.split(BETWEEN_COMMENTS):
+            reader.read_comment(comment)
+        reader.assign(self._is_begin)
+        return reader.finish()
 
 
 class KnownTexts:

@@ -35,7 +35,11 @@ _match_taken_out: Final = _TAKEN_OUT.match
 BETWEEN_COMMENTS: Final = b"*/"  # which no comment holds
 _ZERO: Final = 0x30
 _DOLLAR: Final = 0x24
+_QUOTE: Final = 0x27
+_STAR: Final = 0x2A
 _SLASH: Final = 0x2F
+_BACKSLASH: Final = 0x5C
+_SHORT_GAP: Final = 256
 # 1 for each byte that can go on with a number or a word.
 _GOES_ON: Final = bytes([re.match(rb"[\w$.\x80-\xff]", bytes([n])) is not None for n in range(256)])
 UNKNOWN: Final = -1
@@ -114,13 +118,25 @@ class OutlineTree:
 
 
 def _end_of_gap(text: bytes, start: int, is_number: bool) -> int:
-    """`start` if nothing is taken out there."""
-    if is_number:  # nearly always whole, and then quicker to read here
-        at, end = start + 1, len(text)
+    """`start` if nothing is taken out there. The plainest of each kind are quicker to read here."""
+    first, at, end = text[start], start + 1, len(text)
+    last = min(end, start + _SHORT_GAP) - 1
+    if is_number:
         while at < end and _ZERO <= text[at] <= _ZERO + 9:
             at += 1
         if text[at - 1] != _DOLLAR and (at == end or not _GOES_ON[text[at]]):
             return at
+    elif first == _QUOTE and at <= last:
+        while at < last and text[at] != _QUOTE and text[at] != _BACKSLASH:
+            at += 1
+        if text[at] == _QUOTE and (at + 1 == end or text[at + 1] != _QUOTE):
+            return at + 1
+    elif first == _SLASH and at < last and text[at] == _STAR:
+        at += 1
+        while at < last and text[at] != _STAR:
+            at += 1
+        if at < last and text[at + 1] == _SLASH and text[at - 1] != _SLASH:
+            return at + 2
     match = _match_taken_out(text, start)
     return start if match is None else match.end()
 

@@ -2,11 +2,8 @@
 
 import re
 from datetime import datetime
-from functools import lru_cache
 from typing import Final
 from urllib.parse import unquote
-
-from mypy_extensions import mypyc_attr
 
 from pgdeadline.durations import parse_duration
 from pgdeadline.sql.dialects import Dialect
@@ -18,11 +15,6 @@ _YEAR_2001: Final = 978_307_200
 
 _LIMITS: Final = frozenset({"deadline", "timeout", "lock_timeout"})
 _NAMES: Final = frozenset({"route", "controller", "action", "tenant", "request_id", "traceparent"})
-# How sqlcommenter and our own helpers lead up to a value.
-_AHEAD_OF_VALUE: Final = {
-    f",{key}=": key
-    for key in (*_LIMITS, *_NAMES, "application", "db_driver", "db_framework", "framework", "job")
-}
 _KEY: Final = r"[A-Za-z_][\w.%-]*+"
 _PAIR: Final = re.compile(
     rf"""({_KEY}) \s*+ (?:
@@ -45,7 +37,6 @@ _NUMBER: Final = re.compile(r"[+-]?\d++(?:\.\d*+)?(?:[eE][+-]?\d\d?)?", re.ASCII
 _RFC_3339: Final = re.compile(
     r"(\d{4}-\d\d-\d\d)[T +](\d\d:\d\d:\d\d(?:\.\d++)?)(Z|[+-]\d\d(?::?\d\d)?)?", re.ASCII
 )
-_parse_duration: Final = lru_cache(maxsize=256)(parse_duration)
 
 
 def unix_seconds(number: float) -> float:
@@ -62,11 +53,10 @@ def unix_seconds(number: float) -> float:
 def _parse_deadline(value: str) -> float:
     cause = "is not a time"
     seconds = 0.0
-    if len(value) <= MAX_VALUE and (_is_digits(value) or _NUMBER.fullmatch(value)):
-        number = float(value)
-        seconds = unix_seconds(number)
+    if len(value) <= MAX_VALUE and _NUMBER.fullmatch(value):
+        seconds = unix_seconds(float(value))
         cause = "is before 2001, like a monotonic clock's time"
-        if number >= 1e20:
+        if float(value) >= 1e20:
             cause = "is too large"
     elif (parts := _RFC_3339.fullmatch(value.upper())) is not None:
         if parts[3] is None:
@@ -86,49 +76,15 @@ def _parse_deadline(value: str) -> float:
     )
 
 
-def _is_digits(value: str) -> bool:
-    at = 0
-    while at < len(value) and 0x30 <= ord(value[at]) <= 0x39:
-        at += 1
-    return 0 < at == len(value)
-
-
-def _usual_pairs(comment: str) -> list[str] | None:
-    """Keys and values in turn, if it is `key='value',...` with familiar keys and no escapes."""
-    parts = ("," + comment).split("'")
-    if parts.pop() or len(parts) % 2 or "\\" in comment:
-        return None
-    for at in range(0, len(parts), 2):
-        key = _AHEAD_OF_VALUE.get(parts[at])
-        if key is None:
-            return None
-        parts[at] = key
-    return parts
-
-
-def _pairs(comment: str) -> list[str]:
-    """The same for any comment. There are none if any part of it is something else."""
+def _pairs(comment: str) -> list[tuple[str, str]]:
+    """The comment's keys and values, or none if any part of it is something else."""
     found: list[tuple[str, str, str, str]] = _PAIR.findall(comment)
-    pairs: list[str] = []
     if not found or found[-1][0]:
-        for key, single, double, bare in found:
-            pairs += [key.lower(), single or double or bare]
-    elif _RAILS.fullmatch(comment):
-        for pair in comment.split(","):
-            key, _, value = pair.partition(":")
-            pairs += [key.lower(), value]
-    return pairs
-
-
-def _is_plain(value: str) -> bool:
-    """Whether it is printable ASCII that needs no decoding."""
-    at = 0
-    while at < len(value):
-        char = ord(value[at])
-        if not 0x28 <= char <= 0x7E or char == 0x2B or char == 0x5C:
-            return False
-        at += 1
-    return True
+        return [(key, single or double or bare) for key, single, double, bare in found]
+    if _RAILS.fullmatch(comment):
+        split = [pair.partition(":") for pair in comment.split(",")]
+        return [(key, value) for key, _, value in split]
+    return []
 
 
 def _decode(key: str, value: str) -> str:
@@ -142,27 +98,23 @@ def _decode(key: str, value: str) -> str:
     return value.strip()
 
 
-def _name(key: str, value: str) -> str | None:
-    if len(value) > MAX_VALUE or not _is_plain(value):
-        value = _decode(key, value)[:MAX_VALUE]
-        if not value.isprintable():
-            value = "".join([char if char.isprintable() else "\ufffd" for char in value])
-    return value or None
+def _printable(value: str) -> str:
+    if value.isprintable():
+        return value
+    return "".join([char if char.isprintable() else "\ufffd" for char in value])
 
 
 def _smaller(a: float | None, b: float | None) -> float | None:
     return b if a is None or (b is not None and b < a) else a
 
 
-@mypyc_attr(acyclic=True)
 class TagReader:
     """Gathers the tags of one text. The smallest limit wins, and the first of each name."""
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._tags: Tags | None = None
-        self._controller: str | None = None
-        self._action: str | None = None
+        self._names: dict[str, str] = {}
         # Their meaning depends on the command, which may come after the comment.
         self._timeout: float | None = None
         self._lock_timeout: float | None = None
@@ -179,15 +131,14 @@ class TagReader:
                     "put the tags in a comment of their own"
                 )
             return
-        pairs = _usual_pairs(text) or _pairs(text)
-        for at in range(0, len(pairs), 2):
-            key, value = pairs[at], pairs[at + 1]
+        for key, value in _pairs(text):
+            key = key.lower()
             if key in _LIMITS:
-                self._read_limit(key, value if _is_plain(value) else _decode(key, value))
-            elif key in _NAMES:
-                name = _name(key, value)
-                if name is not None:
-                    self._read_name(key, name)
+                self._read_limit(key, _decode(key, value))
+            elif key in _NAMES and key not in self._names:
+                name = _printable(_decode(key, value)[:MAX_VALUE])
+                if name:
+                    self._names[key] = name
 
     def assign(self, on_begin: bool) -> None:
         """Give the timeouts read since the last call to a BEGIN, or to any other command."""
@@ -205,26 +156,18 @@ class TagReader:
         self._timeout = self._lock_timeout = None
 
     def finish(self) -> Tags | None:
-        if self._controller is not None and self._action is not None:
-            self._read_name("route", f"{self._controller}#{self._action}"[:MAX_VALUE])
+        names = self._names
+        if "route" not in names and "controller" in names and "action" in names:
+            names["route"] = f"{names['controller']}#{names['action']}"[:MAX_VALUE]
+        names.pop("controller", None)
+        names.pop("action", None)
+        if names:
+            tags = self._found()
+            tags.route = names.get("route")
+            tags.tenant = names.get("tenant")
+            tags.request_id = names.get("request_id")
+            tags.traceparent = names.get("traceparent")
         return self._tags
-
-    def _read_name(self, key: str, name: str) -> None:
-        if key == "controller":
-            self._controller = self._controller or name
-            return
-        if key == "action":
-            self._action = self._action or name
-            return
-        tags = self._found()
-        if key == "route":
-            tags.route = tags.route or name
-        elif key == "request_id":
-            tags.request_id = tags.request_id or name
-        elif key == "tenant":
-            tags.tenant = tags.tenant or name
-        else:
-            tags.traceparent = tags.traceparent or name
 
     def _found(self) -> Tags:
         if self._tags is None:
@@ -241,8 +184,8 @@ class TagReader:
             if key == "deadline":
                 tags.deadline = _smaller(tags.deadline, _parse_deadline(value))
             elif key == "timeout":
-                self._timeout = _smaller(self._timeout, _parse_duration(value))
+                self._timeout = _smaller(self._timeout, parse_duration(value))
             else:
-                self._lock_timeout = _smaller(self._lock_timeout, _parse_duration(value))
+                self._lock_timeout = _smaller(self._lock_timeout, parse_duration(value))
         except ValueError as error:
             self._complain(f"the {key} tag was ignored: {error}")

@@ -21,12 +21,17 @@ from pgdeadline.wire.framing import (
 
 NAME_BYTES: Final = 63  # the server looks at no more of a name
 
+_SHORT_NAME: Final = 24
 _STATEMENT: Final = 83  # S, where a portal is P
 _NULL: Final = 0xFFFFFFFF  # a length of -1
 _write_count: Final = Struct("!H").pack
 
 
 def query_text(data: bytes, start: int, stop: int) -> bytes:
+    if start + HEADER < stop <= len(data) and data[stop - 1] == 0:
+        text = data[start + HEADER : stop - 1]
+        if 0 not in text:
+            return text
     return _string(data, start + HEADER, stop)
 
 
@@ -125,9 +130,12 @@ def copy_data(data: bytes) -> bytes:
 
 
 def _string_end(data: bytes, at: int, stop: int) -> int:
-    # Most names are empty, and compiled code indexes far quicker than it calls `find`.
-    if at < stop and at < len(data) and data[at] == 0:
-        return at
+    # Most names are short, and compiled code indexes far quicker than it calls `find`.
+    near = min(min(stop, len(data)), at + _SHORT_NAME)
+    while at < near:
+        if data[at] == 0:
+            return at
+        at += 1
     end = data.find(0, at, stop)
     return stop if end < 0 else end
 
