@@ -26,7 +26,7 @@ from pgdeadline.session.context import Context
 from pgdeadline.session.guard import Guard
 from pgdeadline.session.job import Job
 from pgdeadline.session.opt_out import OptOuts
-from pgdeadline.session.queries import Sender
+from pgdeadline.session.queries import shared_sender
 from pgdeadline.session.tally import Series
 from pgdeadline.session.view import Origin
 from pgdeadline.sql.statement import Kind, Statement, Tags
@@ -64,7 +64,7 @@ class Budgets:
         self._route = parameters.application()
         self._rule = self._policies.rule(self._tenant, self._route)
         self._last_route, self._last_rule = self._route, self._rule  # to save most look-ups
-        self._sender = Sender(self._user, self._database, self._route, origin.host)
+        self._sender = shared_sender(self._user, self._database, self._route, origin.host)
         self._series: Series | None = None  # made on first use
         self._transaction: Transaction | None = None  # the latest, which may be over
         # Close and Sync have no route, so they go by the statement before them.
@@ -118,7 +118,7 @@ class Budgets:
         self._route = self._parameters.application()
         self._rule = self._policies.rule(self._tenant, self._route)
         self._last_route, self._last_rule = self._route, self._rule
-        self._sender = Sender(self._user, self._database, self._route, self._origin.host)
+        self._sender = shared_sender(self._user, self._database, self._route, self._origin.host)
         self._series = None
 
     def plan(self, request: Request, since: float, has_queued: bool, now: float) -> Job:

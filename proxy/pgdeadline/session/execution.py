@@ -51,6 +51,7 @@ class Injection:
     goes_alone: bool = False  # the statement has to wait for its answer
     wraps: bool = False  # it begins a block, which we must end
     compares: bool = False  # it returns a row with the limits that it found
+    saves: bool = False  # it has the server keep those too
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
     kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them
     application_name: bytes = b""

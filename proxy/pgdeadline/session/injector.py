@@ -144,7 +144,7 @@ class TimeoutInjector:
         self._shown = None
         if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
             self._applied = injection.limits
-            self._is_saved = limit_sql.saves(injection.sql)
+            self._is_saved = injection.saves
             self._application_name = injection.application_name or self._application_name
             if injection.compares:
                 self._unread_rows += 1
@@ -326,6 +326,7 @@ class TimeoutInjector:
         injection.sql = limit_sql.compare_and_set(wanted, restored, own, name, begin, save)
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
+        injection.saves = save and wanted != NO_LIMITS
         return injection
 
     def _set_local(self, wanted: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Injection:

@@ -119,11 +119,6 @@ def compare_and_set(
     return Sql(begin + _select(statement, lock, len(application_name) > 0), tuple(values))
 
 
-def saves(sql: Sql | None) -> bool:
-    """Whether it came from `compare_and_set` with `save`."""
-    return sql is not None and _SAVES in sql.commands[-1]
-
-
 def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | None:
     """None if nothing would change."""
     commands = [

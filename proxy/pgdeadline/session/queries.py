@@ -1,5 +1,6 @@
 """What each query has cost. The table is bounded, and keeps the costliest."""
 
+from functools import lru_cache
 from math import inf
 from typing import Final, Generic, NamedTuple, TypeVar
 
@@ -22,6 +23,9 @@ class Sender(NamedTuple):
     database: str
     application: str
     host: str  # the client's
+
+
+shared_sender: Final = lru_cache(maxsize=256)(Sender)  # the same object is quicker to compare
 
 
 class _Calls(Generic[Key]):
