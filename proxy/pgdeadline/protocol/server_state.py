@@ -1,7 +1,13 @@
 """The server's transaction and batch, as they will be once it has done all that was sent.
 
 Within a batch the prediction is exact, because an error skips the rest. Each ReadyForQuery
-corrects it. docs/internals.md has the diagram.
+corrects it.
+
+    Block:  NONE --BEGIN--> OPEN --an error--> FAILED --ROLLBACK TO--> OPEN
+            OPEN or FAILED --COMMIT, ROLLBACK--> NONE
+    Batch:  NONE --> PARSED --> BOUND --> EXECUTED, or SUSPENDED if the portal has rows left
+            any --an error--> FAILED,  any --a refusal that the server never saw--> REFUSED
+            any --Sync--> NONE
 """
 
 from enum import Enum, auto

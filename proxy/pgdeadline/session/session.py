@@ -6,7 +6,8 @@ it also looks at `end`, `wants_cancel`, `is_holding`, `must_read_server` and `ta
 
 Each call does a bounded amount of work. If more is left, `wake_at` is in the past.
 
-docs/internals.md says how the parts fit together, and which state each of them owns.
+docs/internals.md follows a query through the parts. `Request`, `Job` and `Injection` never change
+once made, and only `Responder` records progress in an `Execution`.
 """
 
 from collections.abc import Callable
