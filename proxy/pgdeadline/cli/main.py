@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, NoReturn
 
+from pgdeadline.cli import legends
 from pgdeadline.cli.errors import CommandError, closest
 from pgdeadline.cli.settings import SETTINGS, Settings, load_replicas, load_settings, load_value
 from pgdeadline.observe.logs import set_up_logging
@@ -17,8 +18,12 @@ if TYPE_CHECKING:
     from pgdeadline.cli.status_client import Replicas
 
 _ABOUT: Final = """\
-A Postgres proxy that stops queries when their deadline passes or their client
-leaves. Give a statement a budget in a comment:
+A Postgres proxy that keeps one bad query from taking an app down:
+
+  pgdeadline serve --protect --timeout 1s --upstream postgresql://localhost/shop
+
+It also stops a query when its client leaves or its time is up. A comment can
+say how long a statement may take:
 
   SELECT pg_sleep(5) /*timeout='200ms'*/"""
 
@@ -44,6 +49,17 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise CommandError(f"{message}: see {self.prog} --help")
+
+
+class _ShowHelp(argparse.Action):
+    """After a subject, --help explains that subject's fields."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, given: argparse.Namespace, *_: Any, **__: Any
+    ) -> None:
+        parser.epilog = legends.FIELDS.get(given.subject, legends.SHOW)
+        parser.print_help()
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -151,6 +167,7 @@ def _add_policy_commands(add: Callable[..., _Parser]) -> None:
         "top",
         help="watch a running proxy",
         description="A live view of running proxies: queries, sessions, blockers and tenants.",
+        epilog=legends.TOP,
     )
     top.set_defaults(start=_top)
     advise = add(
@@ -174,7 +191,9 @@ def _add_incident_commands(add: Callable[..., _Parser]) -> None:
         "show",
         help=f"show the {', '.join(_SUBJECTS)} of running proxies",
         description=f"Show what running proxies see, added up:\n{subjects}",
+        add_help=False,
     )
+    show.add_argument("-h", "--help", action=_ShowHelp, nargs=0, help="show this help and exit")
     show.add_argument(
         "subject",
         type=str.lower,
@@ -190,7 +209,8 @@ def _add_incident_commands(add: Callable[..., _Parser]) -> None:
         "cancel",
         help="stop a query, route, tenant or session, and keep it out for a while",
         description="Stop the statements that fit all that you give, on every replica. They get\n"
-        "error 57014. Exits with 1 unless every replica confirms it.",
+        "error 57014. Each replica logs the cancel with your address. Exits with 1\n"
+        "unless every replica confirms it, and is safe to run again.",
     )
     for flag, metavar, meaning in (
         ("--query", "ID", "a fingerprint, from show queries"),
@@ -214,11 +234,14 @@ def _add_replicas(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metrics",
         metavar="ADDRESSES",
-        help="each replica's metrics address, with commas between, or a name that has them all "
-        "(default: 127.0.0.1:9433)",
+        help="each replica's metrics address, with commas between, or a name that has them all, "
+        "up to 256. A replica gets 2s to respond and 6s more to answer (default: 127.0.0.1:9433)",
     )
     parser.add_argument(
-        "--admin-token", metavar="TOKEN", help="the proxy's (default: found on its own machine)"
+        "--admin-token",
+        metavar="TOKEN",
+        help="the proxy's admin_token (default: on its own machine, read from its file in "
+        "$RUNTIME_DIRECTORY or the folder for temporary files)",
     )
     parser.add_argument("--config", metavar="FILE", help="the proxy's TOML file of settings")
 
