@@ -1,6 +1,7 @@
 """The examples of the README, protect.md, incidents.md and commands.md, as printed.
 
-Only addresses and logins are replaced. tests/operate/test_incident.py plays the incident itself.
+Addresses and logins are replaced, and Python does the work of jq and curl.
+tests/operate/test_incident.py plays the incident itself.
 """
 
 import json
@@ -60,14 +61,13 @@ def test_the_readme_starts_a_proxy_and_a_tag_stops_a_query(server, start_proxy):
 
 
 def test_the_readme_runs_an_app(server, tmp_path):
-    (tmp_path / "app.py").write_text(
+    app = (
         "import os, psycopg\n"
-        "print(*psycopg.connect(os.environ['DATABASE_URL']).execute("
-        "\"SELECT setting FROM pg_settings, pg_sleep(0) WHERE name = 'statement_timeout'\""
-        ").fetchone())"
+        "psycopg.connect(os.environ['DATABASE_URL']).execute('SELECT pg_sleep(9)')"
     )
+    (tmp_path / "app.py").write_text(app)
     done = shell(blocks("README.md", "sh")[1], tmp_path, DATABASE_URL=server.url())
-    assert done.returncode == 0 and 0 < int(done.stdout) <= 1000, done
+    assert "DETAIL:  pgdeadline: the budget of 1s" in done.stderr, done
 
 
 def test_the_readme_s_role_settings_are_valid(server):
@@ -90,7 +90,7 @@ def test_the_statements_share_the_fingerprint_shown():
     assert f"`{found[0].text}`" in (ROOT / "docs/incidents.md").read_text()
 
 
-def test_the_policies_and_commands_work(server, servers, tmp_path):
+def test_the_policies_and_commands_work(server, servers, tmp_path, monkeypatch, capsys):
     policy = "".join(blocks("docs/incidents.md", "toml"))
     policy = policy.replace("a211e8f914a3", query_of("SELECT 1"))
     proxy = Operated(server, tmp_path / "policies", policy, {}, "--monitor", server.url())
@@ -100,13 +100,21 @@ def test_the_policies_and_commands_work(server, servers, tmp_path):
         with pytest.raises(psycopg.errors.InsufficientResources):
             connection.execute("SELECT 1")
 
+    monkeypatch.setenv("PGDEADLINE_METRICS", address_of(proxy))
+    monkeypatch.setenv("PGDEADLINE_ADMIN_TOKEN", TOKEN)
     script = "".join(blocks("docs/commands.md", "sh"))
     script = re.sub(r"10\.0\.0\.\d+(:\d+)?", address_of(proxy), script)
-    done = shell(script, PGDEADLINE_METRICS=address_of(proxy), PGDEADLINE_ADMIN_TOKEN=TOKEN)
-    lines = done.stdout.splitlines()
-    assert done.returncode == 0 and query_of("SELECT pg_sleep(1)") in lines, done
-    assert f"{address_of(proxy)}: stopped 0, refuses new ones for 15min" in lines
-    assert json.loads(lines[-1]) == {"stopped": 0, "pipelined": 0}
+    said = []
+    for words in re.findall(r"(?m)^pgdeadline ([^|\n]+)", script):
+        assert main(shlex.split(words)) == 0
+        said.append(capsys.readouterr().out)
+    table, rows, by_query, by_route, from_list = said
+    costliest = json.loads(rows)[0]["query"]
+    assert costliest == query_of("SELECT pg_sleep(1)") and costliest in table
+    assert "stopped 0, refuses new ones for 15min" in by_query and "stopped 0" in by_route
+    assert "Refused for 15min more: --query a211e8f914a3" in from_list
+    status, body = proxy.post(re.search(r"(/cancel\?.*)'", script)[1])
+    assert (status, json.loads(body)) == (200, {"stopped": 0, "pipelined": 0})
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ When it has more, it keeps the 750 costliest of late and of all time."""
 _SESSIONS: Final = """\
 fields of --json, with times in seconds:
   session              the id for cancel --session
-  backend_pid          Postgres's process id, or null behind a pooler (column PID)
+  backend_pid          its process id, or null behind a pooler (column PID)
   state                active, queued, idle_in_transaction or idle
   elapsed              how long it has been in that state (column FOR)
   transaction_age      null outside a transaction (column XACT)

@@ -55,9 +55,9 @@ class _ShowHelp(argparse.Action):
     """After a subject, --help explains that subject's fields."""
 
     def __call__(
-        self, parser: argparse.ArgumentParser, given: argparse.Namespace, *_: Any, **__: Any
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, *_: Any, **__: Any
     ) -> None:
-        parser.epilog = legends.FIELDS.get(given.subject, legends.SHOW)
+        parser.epilog = legends.FIELDS.get(namespace.subject, legends.SHOW)
         parser.print_help()
         parser.exit()
 
