@@ -67,7 +67,7 @@ def test_the_readme_runs_an_app(server, tmp_path):
     )
     (tmp_path / "app.py").write_text(app)
     done = shell(blocks("README.md", "sh")[1], tmp_path, DATABASE_URL=server.url())
-    assert "DETAIL:  pgdeadline: the budget of 1s" in done.stderr, done
+    assert re.search("the budget of (1s|1000ms) from the timeout setting", done.stderr), done
 
 
 def test_the_readme_s_role_settings_are_valid(server):
