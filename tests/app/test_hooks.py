@@ -343,11 +343,12 @@ def request(alias):
     with deadline_after(30):
         cursor.execute("SELECT current_query(), current_setting('timezone')")
         query, zone = cursor.fetchone()
-    try:
-        with deadline_after(0.03):
-            cursor.execute("SELECT pg_sleep(%s)", [20])
-    except Exception as error:
-        print(query.count("deadline="), zone, type(error.__cause__).__name__)
+    for run, what in (cursor.execute, "SELECT pg_sleep(%s)"), (cursor.callproc, "pg_sleep"):
+        try:
+            with deadline_after(0.03):
+                run(what, [20])
+        except Exception as error:
+            print(query.count("deadline="), zone, type(error.__cause__).__name__)
 
 request("default")
 threading.Thread(target=request, args=["other"]).start()
@@ -357,7 +358,7 @@ threading.Thread(target=request, args=["other"]).start()
 @pytest.mark.parametrize("absent", ["psycopg", "psycopg2"])
 def test_django_hooks_every_alias_and_thread(proxy, postgres, absent):
     lines = run_script(DJANGO, proxy.host, proxy.port, postgres.password, absent)
-    assert lines == ["1 Asia/Tokyo QueryCanceled"] * 2
+    assert lines == ["1 Asia/Tokyo QueryCanceled"] * 4
 
 
 TRACED = """

@@ -27,6 +27,7 @@ def install() -> None:
             # These run inside all execute_wrappers, so tracers see the SQL first.
             patch(CursorWrapper, "_execute", _execute)
             patch(CursorWrapper, "_executemany", _execute)
+            patch(CursorWrapper, "callproc", _callproc)
     note_hooked("django.db")
 
 
@@ -42,6 +43,12 @@ def _uses_psycopg3() -> bool:
 
 def _execute(original: Method, cursor: Any, sql: Any, *args: Any) -> Any:
     return original(cursor, tag(sql) if cursor.db.vendor == "postgresql" else sql, *args)
+
+
+def _callproc(original: Method, cursor: Any, procname: Any, *args: Any, **kwargs: Any) -> Any:
+    """psycopg2 pastes the name into `SELECT * FROM name(...)`, so the tags can go with it."""
+    name = tag(procname) if cursor.db.vendor == "postgresql" else procname
+    return original(cursor, name, *args, **kwargs)
 
 
 def _connect(original: Method, db: Any) -> None:
