@@ -67,3 +67,11 @@ def test_a_hook_needs_only_its_own_framework(name):
     if name not in ("", "sqlalchemy"):
         code += "; m.install()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_deadline_after_takes_a_duration_as_jobs_and_the_middleware_do():
+    before = time.time()
+    with deadline_after("1500ms"):
+        assert before + 1.5 <= current_deadline() <= time.time() + 1.5
+    with pytest.raises(ValueError, match="unit"):
+        deadline_after("30")

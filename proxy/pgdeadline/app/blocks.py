@@ -83,6 +83,10 @@ def _clamp(number: float, low: float, high: float) -> float:
     return number
 
 
+def _seconds(timeout: float | str) -> float:
+    return parse_duration(timeout) if isinstance(timeout, str) else timeout
+
+
 def _after(seconds: float) -> float:
     return time.time() + _clamp(seconds, -_NEVER, _NEVER)
 
@@ -106,16 +110,25 @@ def deadline_at(
     """Give the block's SQL until `unix_time`, in seconds, unless an outer deadline is earlier.
 
     `math.inf` adds no deadline. A name that is not given is that of the outer block.
+    `route` may be a function, which is asked at each statement.
     """
     return Block(lambda _: _within(current_scope(), unix_time, route, request_id, traceparent))
 
 
 def deadline_after(
-    seconds: float, *, route: Name = None, request_id: str | None = None, traceparent: Name = None
+    seconds: float | str,
+    *,
+    route: Name = None,
+    request_id: str | None = None,
+    traceparent: Name = None,
 ) -> Block:
-    """Like `deadline_at`, `seconds` after the block is entered. Zero or less means expired."""
+    """Like `deadline_at`, `seconds` or a duration such as "500ms" after the block is entered.
+
+    Zero or less means expired.
+    """
+    timeout = _seconds(seconds)
     return Block(
-        lambda _: _within(current_scope(), _after(seconds), route, request_id, traceparent)
+        lambda _: _within(current_scope(), _after(timeout), route, request_id, traceparent)
     )
 
 
@@ -130,7 +143,7 @@ def job(
 
     A decorated function's route is its module and name, unless `route` is given.
     """
-    seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
+    seconds = _seconds(timeout)
     if type(seconds) not in (int, float) or not seconds > 0:
         raise ValueError(
             f"job() takes seconds above 0 or a duration, as in @job('30s'), not {timeout!r}"
