@@ -12,7 +12,7 @@ export interface ScopeOptions {
 export interface MiddlewareOptions {
   /** The most that a request gets. Headers can only tighten it. */
   timeoutMillis: number
-  /** One more header that holds the caller's timeout. */
+  /** One more header that holds the caller's timeout: `200ms`, or `200` if its name ends in `-ms`. */
   header?: string
   /** Whether the time since X-Request-Start counts. Default: true. */
   requestStart?: boolean
@@ -57,7 +57,12 @@ export type Instrumentable =
   | { transaction: Function; execute: Function }
   | { $transaction: Function; $connect: Function }
 
-/** Tags the queries of `target`, and returns it. Throws if it cannot. Named statements keep their text. */
+/**
+ * Tags the queries of `target`, and returns it. Throws if it cannot.
+ * A query gets its caller's deadline, even after a wait for the pool; a cursor gets that of its `query()` call.
+ * A named statement keeps its text: its tags go ahead of it, in the same round trip.
+ * An error's `position` counts the tags.
+ */
 export function instrument<T extends Instrumentable>(target: T): T
 
 /** Express middleware that gives each request a deadline. */
@@ -65,5 +70,8 @@ export function deadlineMiddleware(
   options: MiddlewareOptions,
 ): (req: IncomingMessage, res: ServerResponse, next: Next) => void
 
-/** An Express error handler that answers the proxy's errors, and passes on the rest. */
+/**
+ * An Express error handler that answers 57014 with 504, 55P03 and 53000 with 503, and 08007 with 500.
+ * It finds the code in an error's `cause` and in the ORMs' errors too, and passes on all other errors.
+ */
 export function deadlineErrors(): (error: unknown, req: IncomingMessage, res: ServerResponse, next: Next) => void

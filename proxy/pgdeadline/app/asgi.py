@@ -22,6 +22,11 @@ _MAX_AHEAD: Final = 16  # messages of a request body that the app has not asked 
 
 
 class DeadlineMiddleware:
+    """`cancel_on_disconnect` needs asyncio, and leaves `def` endpoints and background tasks alone.
+
+    It reads up to 16 messages of the body ahead, and cannot see a hang-up behind more than that.
+    """
+
     def __init__(
         self, app: App, *, cancel_on_disconnect: bool = False, **options: Unpack[Options]
     ) -> None:

@@ -24,7 +24,11 @@ Headers = Callable[[str], str | None]  # asked with names in lower case
 
 
 class Options(TypedDict):
-    """The keywords that every middleware takes."""
+    """The keywords that every middleware takes.
+
+    `request_start` reads X-Request-Start as Unix time in s, ms, us or ns, with or without `t=`,
+    which covers nginx, Heroku and Apache. A time in the future is ignored.
+    """
 
     timeout: float | str
     header: NotRequired[str | None]
