@@ -1,6 +1,16 @@
 # A shared fleet, at pgdeadline:6433. Apply with policies.yaml; set the image and the upstream.
 # Postgres sees these pods' addresses, so it must ask them for passwords. Leave allow_passwordless
 # off: with a trust or cert rule it would admit everyone who can reach the Service.
+# Clients have no TLS here. To give them TLS, mount a certificate and see docs/tls.md.
+#
+# Scrape each pod's pg-metrics port, in a job named pgdeadline. /metrics has no login, so keep other
+# namespaces from it with a NetworkPolicy. A service mesh that connects from loopback opens /status
+# to all its callers too.
+#
+# This reaches one replica:
+#   kubectl exec -it POD -c pgdeadline -- pgdeadline top
+# To reach them all, uncomment PGDEADLINE_ADMIN_TOKEN and the last Service below, and add
+# --metrics pgdeadline-pods:9433 to the command.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -40,6 +50,9 @@ spec:
               value: /etc/pgdeadline/tenants
             - name: PGDEADLINE_DRAIN_TIMEOUT
               value: 30s
+            # - name: PGDEADLINE_ADMIN_TOKEN
+            #   valueFrom:
+            #     secretKeyRef: { name: pgdeadline-admin, key: token }
           ports:
             - { name: postgres, containerPort: 6433 }
             - { name: pg-metrics, containerPort: 9433 }
@@ -87,7 +100,7 @@ metadata:
   labels: { app.kubernetes.io/name: pgdeadline }
 spec:
   # No session affinity: any replica can pass on any client's cancel.
-  # Metrics have no login and differ by replica: scrape each pod's pg-metrics port.
+  # Metrics have no login and differ by replica, so their port is not here.
   selector: { app.kubernetes.io/name: pgdeadline }
   ports:
     - { name: postgres, port: 6433, targetPort: postgres, appProtocol: tcp }
@@ -100,3 +113,11 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: { app.kubernetes.io/name: pgdeadline }
+# ---
+# apiVersion: v1
+# kind: Service
+# metadata: { name: pgdeadline-pods }
+# spec:
+#   clusterIP: None # The name then has the address of every pod.
+#   publishNotReadyAddresses: true # A draining replica still runs statements.
+#   selector: { app.kubernetes.io/name: pgdeadline }

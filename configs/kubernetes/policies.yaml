@@ -1,4 +1,6 @@
-# One key for each tenant file. An edit reaches running proxies without a restart.
+# One key for each tenant file. An edit reaches running proxies without a restart, once the
+# kubelet updates the volume, which can take a minute or two. Running pods ignore a bad file, but
+# new ones do not start with it, so first run: pgdeadline check --policies FOLDER
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,5 +1,9 @@
 # An app with a proxy of its own. Needs Kubernetes 1.29, which starts a sidecar before the app and
 # stops it after. Apply with policies.yaml; set the images, the upstream and the app's Secret.
+#   kubectl exec -it POD -c pgdeadline -- pgdeadline top
+# That reaches one pod; fleet.yaml shows how to reach them all.
+# Scrape each pod's pg-metrics port, in a job named pgdeadline. /metrics has no login, so keep other
+# namespaces from it with a NetworkPolicy.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
