@@ -63,7 +63,7 @@ SETTINGS: Final = (
     Setting("policies", "FOLDER", values.folder_path, None,
             "a folder of tenant files, reloaded when they change", takes_folder=True),
     Setting("timeout", "DURATION", values.limit, "off",
-            "how long a statement may take, if no tag or policy says"),
+            "how long a statement may take, if no tag or policy says; spares DDL and maintenance"),
     Setting("protect", "MODE", values.protect_mode, "off",
             "hold back what harms the database: enforce (if no MODE is given), observe or off",
             alone="enforce"),
