@@ -94,11 +94,23 @@ def test_serve_refuses_a_missing_folder(command, tmp_path):
         ("reports", "SELECT 1 /*route=dashboards*/", "budget 15s"),
         ("migrations", "ALTER TABLE t ADD c int", "lock budget 2s"),
         ("migrations", "CREATE INDEX CONCURRENTLY ON t (c)", "lock budget cannot be set"),
+        ("migrations", "CREATE INDEX CONCURRENTLY ON t (c)", "nothing limits this statement"),
+        ("migrations", "ALTER TABLE t ADD c int", "only its lock waits are limited"),
         ("al", "SELECT 1", "nothing is stopped"),
     ],
 )
 def test_explain(command, user, sql, expected):
     assert expected in command("explain", "--config", CONFIG, "--user", user, sql)
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"), [('"always"', "always"), ('" ALWAYS"', "always"), ("false", "false")]
+)
+def test_explain_shows_set_local(command, tmp_path, typed, shown):
+    (tmp_path / "default.toml").write_text(f"budget.set_local = {typed}")
+    assert "1 valid tenant file." in command("check", "--policies", tmp_path)
+    said = command("explain", "--policies", tmp_path, "--user", "web", "SELECT 1")
+    assert f"set_local {shown} default.toml [budget]" in said
 
 
 def test_top_and_advise_need_metrics_but_no_upstream(command):

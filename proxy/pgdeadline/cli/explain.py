@@ -83,14 +83,17 @@ def _outcome(statement: Statement, budget: Budget | None) -> Iterator[Row]:
         yield "budget", "denied", budget.why
         return
     left = budget.left(0.0, 0.0)
-    if left == inf:
+    lock = budget.lock_left(max(left, 0.0))
+    can_set = statement.set_local is not SetLocal.NEVER and budget.rule.set_local
+    if left < inf:
+        yield "budget", show(max(left, 0.0)), _traced(budget.source(0.0), budget.rule)
+    elif can_set:
         yield "budget", "none", "only its lock waits are limited"
     else:
-        yield "budget", show(max(left, 0.0)), _traced(budget.source(0.0), budget.rule)
-    lock = budget.lock_left(max(left, 0.0))
+        yield "budget", "none", "nothing limits this statement"
     if lock == inf:
         yield "lock budget", "none", "no tag or policy asks for one"
-    elif statement.set_local is SetLocal.NEVER or not budget.rule.set_local:
+    elif not can_set:
         yield "lock budget", "none", "it cannot be set"
     else:
         yield "lock budget", show(lock), _traced(budget.lock_source, budget.rule)
