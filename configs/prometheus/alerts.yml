@@ -1,5 +1,5 @@
 # Alert rules for pgdeadline. Name the scrape job "pgdeadline" and list this file under rule_files.
-# After a change: promtool test rules alerts_test.yml
+# The thresholds are starting points. After a change: promtool test rules alerts_test.yml
 #
 # Alerts about statements add up all replicas. Alerts about the proxy name the instance.
 # What an operator has denied is left out of both sides of a share: it neither pages nor hides trouble.
@@ -106,6 +106,7 @@ groups:
       # Counts the unreachable logins since a server last answered one, looking back an hour at most.
       # A rate would miss an app that tries seldom. The last part is for a replica that no server
       # has ever answered, whose logins may all have come before the first scrape.
+      # It is silent while nobody logs in, and ends with the first login that a server answers.
       - alert: PgdeadlineUpstreamUnreachable
         expr: |
           sum by (job, instance) (

@@ -27,42 +27,90 @@ from pgdeadline.session.tally import OVERRUNS, SHARES, WAITS
 
 # Each name follows `pgdeadline_`. Labels: tenant and route, and outcome on the first.
 BY_ROUTE: Final = {
-    "statements_total": ("counter", "Statements by how they ended."),
-    "would_stop_total": ("counter", "Statements and transactions that enforcing would have ended."),
+    "statements_total": (
+        "counter",
+        "Statements by how they ended. Expired and shed ones never ran. "
+        "The route is empty if there is none, and other if the tenant has too many.",
+    ),
+    "would_stop_total": (
+        "counter",
+        "In observe mode, statements and idle transactions that enforcing would have ended, "
+        "also for a deny or a client that left. They keep their real outcome.",
+    ),
     "tagged_statements_total": ("counter", "Statements that carried a tag."),
     "untagged_statements_total": ("counter", "Statements that carried no tag."),
     "statement_duration_seconds": ("histogram", "How long statements took."),
-    "budget_used_ratio": ("histogram", "The share of their budget that successes used."),
+    "budget_used_ratio": (
+        "histogram",
+        "The share of its budget that each successful statement used, also in observe mode.",
+    ),
 }
 BY_TENANT: Final = {
-    "slots": ("gauge", "The tenant's concurrency."),
+    "slots": (
+        "gauge",
+        "The tenant's concurrency, as its latest transaction found it. "
+        "There is no series until one has asked for a slot.",
+    ),
     "slots_in_use": ("gauge", "Statements and open transactions that hold a slot."),
     "queue_waiting": ("gauge", "Statements that wait for a slot."),
     "queue_wait_seconds": ("histogram", "How long statements waited for a slot or a refusal."),
-    "would_queue_total": ("counter", "Observed work that would have waited for a slot."),
-    "blocked_seconds_total": ("counter", "Time that statements were seen to wait for locks."),
+    "would_queue_total": (
+        "counter",
+        "In observe mode, work that found every slot of its tenant, route or query taken.",
+    ),
+    "blocked_seconds_total": (
+        "counter",
+        "Time that the tenant's statements were seen to wait for locks. "
+        "It needs the monitor setting, and misses waits under about 100 ms.",
+    ),
 }
 # Labels: tenant and query.
 BY_QUERY: Final = {
-    "query_calls_total": ("counter", "Statements of one of the costliest or named queries."),
-    "query_stopped_total": ("counter", "Those of them that were stopped or refused."),
-    "query_seconds_total": ("counter", "The time that they ran for."),
+    "query_calls_total": (
+        "counter",
+        "Statements by fingerprint, for the ten queries that took the most time lately, the ten "
+        "that took the most since the start, and those that a policy names. "
+        "A cheap query may be forgotten, and then starts again from zero.",
+    ),
+    "query_stopped_total": (
+        "counter",
+        "Statements of a query with any outcome but ok, error and client_cancel.",
+    ),
+    "query_seconds_total": ("counter", "Time that a query ran for, added as each run ends."),
 }
 COSTLIEST: Final = 10
 # Each of COUNTERS is added as <name>_total.
 OVERALL: Final = {
-    "connections": ("gauge", "Logged-in sessions."),
-    "logins_total": ("counter", "Logins by how they ended."),
+    "connections": (
+        "gauge",
+        "Logged-in sessions that are active, idle, idle_in_transaction or queued.",
+    ),
+    "logins_total": (
+        "counter",
+        "Logins that were ok, failed (the upstream turned them down), were refused (the proxy did) "
+        "or found the upstream unreachable, starting or stopping. Clients that leave when asked "
+        "for a password, or within a second, are not counted.",
+    ),
     "overrun_seconds": ("histogram", "How far past its deadline work stopped."),
-    "event_loop_lag_seconds": ("histogram", "How late the proxy's timers fire."),
+    "event_loop_lag_seconds": (
+        "histogram",
+        "How late the proxy's timers fire, sampled every 50 ms.",
+    ),
     "policies_stale": ("gauge", "1 while a failed load keeps older policies in force."),
 }
 _OVERALL_LABELS: Final = {"connections": ("tenant", "state"), "logins_total": ("outcome",)}
 # They have series only with `protect`.
 PROTECT: Final = {
-    "protect_restraints_active": ("gauge", "Restraints that are in force."),
-    "protect_restraints_total": ("counter", "Restraints that have begun."),
-    "protect_actions_total": ("counter", "Statements refused, stopped or delayed by a restraint."),
+    "protect_restraints_active": (
+        "gauge",
+        "What protect holds back now, counted in each worker. The kind is query, row, ddl or "
+        "overload. The mode is enforce, or observe for what it would have done.",
+    ),
+    "protect_restraints_total": (
+        "counter",
+        "Times that protect began to hold something back, even if it ended between two scrapes.",
+    ),
+    "protect_actions_total": ("counter", "Statements that protect refused, stopped or delayed."),
     "protect_overload_limit": ("gauge", "How many may run at once in an overload, or else 0."),
 }
 _PROTECT_LABELS: Final = {

@@ -30,10 +30,10 @@ COUNTERS: Final = {
     "lock_budgets_skipped": "Statements whose lock budget could not be set in the server.",
     "lock_retries": "Attempts of DDL that got no lock, and were followed by another.",
     "transactions_rolled_back": "Idle transactions that the proxy rolled back.",
-    "cancels_sent": "Cancels that the proxy sent to the server.",
+    "cancels_sent": "Cancels that the proxy sent. A timeout that Postgres enforces needs none.",
     "cancels_effective": "Statements that ended because of a cancel request from the proxy.",
     "cancels_failed": "Cancel requests that were not delivered or never answered.",
-    "give_ups": "Connections that were dropped because the server did not stop in time.",
+    "give_ups": "Connections that were dropped because work did not stop within give_up_after.",
     "policy_loads": "Times that the policy folder was loaded.",
     "policy_load_failures": "Times that the policy folder could not be loaded.",
 }
