@@ -395,6 +395,8 @@ class Conversation(RuleBasedStateMachine):
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):
+        if self.rig.server.pid:  # Postgres itself signals the backend before it answers a cancel
+            weather = weather | {"cancel_lag": 0.0}
         vars(self.rig).update(weather)
         self.weathers.append((self.rig.now, weather))
 
