@@ -5,6 +5,7 @@ call one of these with `(id, ms)`. `$1` stands for the id. INSERT, ALTER and CRE
 
     work      takes that long
     stubborn  also catches cancels and the timer
+    stores    writes its id, even in a SELECT
     fail      then fails
     locked    first waits for the lock that someone else holds until `locked_until`
     drawn     draws from a sequence, which nothing undoes, and then waits for that lock
@@ -24,7 +25,7 @@ from tests.support.wire import Message, command_complete, message, ready
 CLIENT_PORT = 50_000
 EPOCH = 1_800_000_000
 TIMER, LOCK = "statement_timeout", "lock_timeout"
-CALL = re.compile(r"(work|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
+CALL = re.compile(r"(work|stores|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
 COLUMN = re.compile(
     r"(?:set_config\('(\w+\.\w+)',)?(?:"
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
@@ -407,7 +408,7 @@ class Postgres:
             self.timer_pending = yield from self._sleep(ms / 1000, function == "stubborn")
         if function == "fail":
             raise Failure("22012")
-        if word in ("INSERT", "ALTER", "CREATE"):
+        if word in ("INSERT", "ALTER", "CREATE") or function == "stores":
             self.writes.append(id)
         return command_complete(f"{word} 0 {id}")
 

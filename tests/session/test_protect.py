@@ -277,6 +277,16 @@ def test_a_short_timeout_sends_no_cancel_after_a_slow_commit(protected, shape):
     assert rig.server.committed == [1] and not rig.cancels
 
 
+@SHAPES
+def test_nor_does_it_for_a_quick_select_that_writes(protected, shape):
+    rig, sql = protected(TIMED, commit_time=0.3, pid=4242), "SELECT stores(1, 1)"
+    rig.query("SELECT work(2, 1)")
+    rig.make_quick(sql)
+    rig.incidents.stick(sql, 0.9)
+    assert rig.ask(shape(sql)).sqlstates == []
+    assert rig.server.committed == [1] and not rig.cancels
+
+
 def test_a_stuck_call_is_neither_stopped_nor_counted_as_stopped(protected):
     rig, sql = protected(TIMED), "CALL work(1, 500)"
     rig.send(query(sql))

@@ -128,3 +128,12 @@ def test_in_a_transaction_a_tighter_limit_does_not_stay():
     assert limit_of(rig, READ.format(1).replace("1s", "200ms")) == 200
     assert limit_of(rig, READ.format(500)) == 1000
     assert not rig.replies.errors
+
+
+def test_a_far_looser_limit_does_not_stay_since_it_is_all_that_is_left_if_cancels_fail():
+    rig = seasoned()
+    rig.query("BEGIN")
+    assert limit_of(rig, READ.format(1).replace("1s", "20s")) == 20_000
+    rig.cancels_to_lose, began = 1000, rig.now
+    assert rig.query(READ.format(60_000)).sqlstates == ["57014"]
+    assert rig.now - began < 1.005

@@ -12,7 +12,7 @@ The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
 `Statement.set_local` says where that is harmless.
 
 Our timer covers every statement as well. So a query that has always been quick needs less: in a
-transaction a looser limit that is in force stays, and a read in autocommit gets none.
+transaction a slightly looser limit that is in force stays, and a read in autocommit gets none.
 """
 
 from enum import Enum, auto
@@ -34,6 +34,7 @@ from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
+_CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
 
 
 class Method(Enum):
@@ -251,9 +252,12 @@ class TimeoutInjector:
         if stats is None or not job.request.synced or not _is_close(applied[LOCK], wanted[LOCK]):
             return False
         if self._state.in_transaction():
-            is_covered = applied[STATEMENT] >= wanted[STATEMENT] > 0
+            limit = wanted[STATEMENT]
+            is_covered = 0 < limit <= applied[STATEMENT] <= limit + _CLOSE_IF_QUICK
         else:
-            is_covered = stats.fingerprint.is_read and applied == NO_LIMITS
+            # Its functions may write, and unlike a limit a cancel would cut their commit short.
+            is_short = job.short_timeout < inf
+            is_covered = stats.fingerprint.is_read and applied == NO_LIMITS and not is_short
         return (
             is_covered
             and stats.is_quick(left, job.start_time)
