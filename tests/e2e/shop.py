@@ -18,6 +18,8 @@ CREATE FUNCTION run(command text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXEC
 CREATE FUNCTION broken() RETURNS void LANGUAGE plpgsql AS $$ BEGIN PERFORM nope; END $$;
 CREATE FUNCTION tighten() RETURNS void LANGUAGE plpgsql
     AS $$ BEGIN SET statement_timeout = '7s'; SET lock_timeout = '3s'; END $$;
+CREATE FUNCTION lift() RETURNS void LANGUAGE plpgsql
+    AS $$ BEGIN SET LOCAL statement_timeout = 0; END $$;
 CREATE FUNCTION unhurried(name text, really bool) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE saved text := current_setting(name);
 BEGIN

@@ -75,6 +75,33 @@ def test_the_client_may_choose_the_same_value(client, choose):
     assert client.run(LIMITS) == [("20s", "0")]
 
 
+@pytest.mark.parametrize(
+    ("lift", "end"),
+    [
+        ("SET LOCAL statement_timeout = 0", "COMMIT"),
+        ("SELECT set_config('statement_timeout', '1h', true)", "COMMIT"),
+        (timeout("5s") + "SELECT lift()", "COMMIT"),
+        ("SET statement_timeout = 0", "ROLLBACK"),
+        ("RESET statement_timeout", "ROLLBACK"),
+        ("RESET ALL", "ROLLBACK"),
+    ],
+)
+def test_a_limit_that_was_lifted_for_a_transaction_comes_back(client, lift, end):
+    """Though it is the very value of a budget."""
+    client.run("SET statement_timeout = '20s'")
+    for sql in ["BEGIN", lift, TAG + new_query()(False), end, TAG + "SELECT 1"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("20s", "0")]
+
+
+@pytest.mark.parametrize("name", ["lock_timeout", "idle_in_transaction_session_timeout"])
+def test_setting_another_timeout_hides_no_leak(client, name):
+    other = f"SET LOCAL {name} = '1min'"
+    for sql in ["BEGIN", other, TAG + new_query()(True), other, "COMMIT"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("0", "0")]
+
+
 def test_a_function_may_choose_another_value(client):
     client.run(TAG + f"SELECT tighten() AS c{next(_numbers)}")
     assert client.run(LIMITS) == [("7s", "3s")]

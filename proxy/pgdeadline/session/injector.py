@@ -27,7 +27,7 @@ from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks, may_set_limit
+from pgdeadline.session.leaks import Leaks, limits_set_by
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
 from pgdeadline.sql.statement import Command, Kind, SetLocal
 from pgdeadline.wire import quick
@@ -160,9 +160,10 @@ class TimeoutInjector:
             mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
             if mendable and job.request.executes:
                 self._leaks.note_run(limits, self._own, stats)
-        elif may_set_limit(job):
-            self._leaks.forget()
-            self._mend = None
+        else:
+            for which in limits_set_by(job):
+                self._leaks.note_set(which)
+                self._mend = None
 
     def note_transaction_end(self, committed: bool) -> None:
         self._leaks.note_transaction_end(committed)
@@ -184,8 +185,8 @@ class TimeoutInjector:
             self._own_value(LOCK, columns[1], kept),
         )
         if own != self._own:
+            self._leaks.note_changed(self._own, own)
             self._own = own
-            self._leaks.note_changed(own)
 
     def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""

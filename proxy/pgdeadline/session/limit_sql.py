@@ -25,7 +25,7 @@ LOCK: Final = 1
 NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
 
-_NAMES: Final = (b"statement_timeout", b"lock_timeout")
+NAMES: Final = (b"statement_timeout", b"lock_timeout")
 # This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
 # client's write would follow it to a replica.
 _NO_PLAIN_READ: Final = b" FOR SHARE"
@@ -122,7 +122,7 @@ def compare_and_set(
 def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | None:
     """None if nothing would change."""
     commands = [
-        b"SET LOCAL %b=%d" % (_NAMES[which], values[which])
+        b"SET LOCAL %b=%d" % (NAMES[which], values[which])
         for which in range(2)
         if values[which] != shown[which]
     ]
@@ -182,7 +182,7 @@ def _action(wanted: int, restored: int, recalls: bool, saves: bool) -> int:
 @lru_cache(maxsize=256)
 def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
     reads, sets = [], []
-    for name, action in zip(_NAMES, (statement, lock), strict=True):
+    for name, action in zip(NAMES, (statement, lock), strict=True):
         current = b"pg_catalog.current_setting('%b')" % name
         set_config = b"pg_catalog.set_config('%b',%%b,true)" % name
         if action & (_RESTORE | _RECALL):
