@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.helpers import LIMITS, timeout
 from tests.support.wait import wait_until
-from tests.support.wire import SYNC, extended, function_call
+from tests.support.wire import SYNC, extended, function_call, query
 
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 OWN = {"statement_timeout": "10min", "lock_timeout": "0"}
@@ -47,6 +47,18 @@ def test_a_query_that_seldom_leaks_is_found_out_and_then_watched(client, send):
     for really in (False, True):
         send(client, TAG + call(really))
         assert client.run(LIMITS) == [("0", "0")]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_mending_may_take_longer_than_the_budget_that_leaked(client, direct, is_stopped):
+    admin = direct()
+    client.run(timeout("307ms") + new_query()(True))
+    admin.run("BEGIN; LOCK pg_catalog.pg_settings")
+    if is_stopped:
+        assert client.ask(query(timeout("30ms") + "SELECT 1")).sqlstates == ["57014"]
+    client.send(extended(LIMITS) + SYNC)
+    admin.run(f"SELECT pg_sleep({0 if is_stopped else 0.35}); COMMIT")
+    assert client.until().rows == [("0", "0")]
 
 
 def test_a_rollback_proves_nothing(client):

@@ -150,8 +150,6 @@ class TimeoutInjector:
             if injection.compares:
                 self._unread_rows += 1
                 self._has_snapshot = True
-        elif injection.purpose is Purpose.MEND_LEAK:
-            self._mend = None
 
     def note_finished(self, job: Job, limits: Limits) -> None:
         stats = job.stats
@@ -198,6 +196,7 @@ class TimeoutInjector:
                 self._backend.note_identity(identity)
             return
         if question is Purpose.MEND_LEAK:
+            self._mend = None
             return
         try:
             statement, lock = [limit_sql.read_setting(value) for value in values]

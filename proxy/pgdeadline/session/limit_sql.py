@@ -37,13 +37,15 @@ SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
 # A function may also choose a round value that happens to be the budget. It cannot have saved ours
 # if none both reads and sets a setting.
 _MEND: Final = (
-    b"SELECT pg_catalog.set_config(name,own,false) FROM pg_catalog.pg_settings"
-    b" JOIN(VALUES('statement_timeout',%b),('lock_timeout',%b))AS mended(name,own)USING(name)"
-    b" WHERE own<>'' AND source='session' AND(pg_catalog.mod(setting::int,100)>0"
+    b"SELECT pg_catalog.set_config(name,own::text,false) FROM pg_catalog.pg_settings JOIN(VALUES"
+    b"('statement_timeout',%d,%d),('lock_timeout',%d,%d))AS mended(name,own,leaked)USING(name)"
+    b" WHERE own<>leaked AND reset_val<>leaked::text AND(pg_catalog.mod(leaked,100)>0"
     b" OR EXISTS(SELECT FROM pg_catalog.pg_proc WHERE oid>=16384"  # not those of Postgres itself
     b" AND prosrc~*'current_setting|pg_settings|show'"
-    b" AND prosrc~*'set_config|pg_settings|execute'))",
+    b" AND prosrc~*'set_config|pg_settings|execute'))"
 )
+# That takes some milliseconds, which may be more than the budget that leaked.
+_TIME_TO_MEND: Final = b"SELECT pg_catalog.set_config('statement_timeout','%d',true)"
 
 
 def microseconds(timestamp: bytes) -> bytes:
@@ -131,8 +133,8 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
 
 def mend(own: Limits, leaked: Limits) -> Sql:
     """For the session. A value that a reload of the server's configuration gave is left alone."""
-    values = [b"%d" % own[which] if own[which] != leaked[which] else b"" for which in range(2)]
-    return Sql(_MEND, tuple(values))
+    select = _MEND % (own[STATEMENT], leaked[STATEMENT], own[LOCK], leaked[LOCK])
+    return Sql((_TIME_TO_MEND % own[STATEMENT], select))
 
 
 def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
