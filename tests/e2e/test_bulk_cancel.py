@@ -249,7 +249,7 @@ def test_only_a_backend_that_has_ended_is_known_to_signal_no_more(connect, fatal
         waiting = [Waiting(("here", 0, USER), (pid, 1), lambda: True) for pid in range(STORM)]
         cancels = SessionCancels(
             SimpleNamespace(storms=storms), session, SimpleNamespace(address="here"),
-            asyncio.Transport(), lambda event: event(0), None, None,
+            lambda event: event(0), None, None,
         )  # fmt: skip
         with ExitStack() as stack:
             for each in waiting:
