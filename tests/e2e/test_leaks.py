@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.helpers import LIMITS, timeout
 from tests.support.wait import wait_until
-from tests.support.wire import SYNC, extended, function_call
+from tests.support.wire import SYNC, extended, function_call, query
 
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 OWN = {"statement_timeout": "10min", "lock_timeout": "0"}
@@ -49,6 +49,18 @@ def test_a_query_that_seldom_leaks_is_found_out_and_then_watched(client, send):
         assert client.run(LIMITS) == [("0", "0")]
 
 
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_mending_may_take_longer_than_the_budget_that_leaked(client, direct, is_stopped):
+    admin = direct()
+    client.run(timeout("307ms") + new_query()(True))
+    admin.run("BEGIN; LOCK pg_catalog.pg_settings")
+    if is_stopped:
+        assert client.ask(query(timeout("30ms") + "SELECT 1")).sqlstates == ["57014"]
+    client.send(extended(LIMITS) + SYNC)
+    admin.run(f"SELECT pg_sleep({0 if is_stopped else 0.35}); COMMIT")
+    assert client.until().rows == [("0", "0")]
+
+
 def test_a_rollback_proves_nothing(client):
     sql = TAG + new_query()(True)
     for end in ("ROLLBACK", "COMMIT"):
@@ -73,6 +85,33 @@ def test_the_client_may_choose_the_same_value(client, choose):
     for sql in ["COMMIT", TAG + "SELECT 1"]:
         client.run(sql)
     assert client.run(LIMITS) == [("20s", "0")]
+
+
+@pytest.mark.parametrize(
+    ("lift", "end"),
+    [
+        ("SET LOCAL statement_timeout = 0", "COMMIT"),
+        ("SELECT set_config('statement_timeout', '1h', true)", "COMMIT"),
+        (timeout("5s") + "SELECT lift()", "COMMIT"),
+        ("SET statement_timeout = 0", "ROLLBACK"),
+        ("RESET statement_timeout", "ROLLBACK"),
+        ("RESET ALL", "ROLLBACK"),
+    ],
+)
+def test_a_limit_that_was_lifted_for_a_transaction_comes_back(client, lift, end):
+    """Though it is the very value of a budget."""
+    client.run("SET statement_timeout = '20s'")
+    for sql in ["BEGIN", lift, TAG + new_query()(False), end, TAG + "SELECT 1"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("20s", "0")]
+
+
+@pytest.mark.parametrize("name", ["lock_timeout", "idle_in_transaction_session_timeout"])
+def test_setting_another_timeout_hides_no_leak(client, name):
+    other = f"SET LOCAL {name} = '1min'"
+    for sql in ["BEGIN", other, TAG + new_query()(True), other, "COMMIT"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("0", "0")]
 
 
 def test_a_function_may_choose_another_value(client):

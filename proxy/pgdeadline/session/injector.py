@@ -12,7 +12,7 @@ The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
 `Statement.set_local` says where that is harmless.
 
 Our timer covers every statement as well. So a query that has always been quick needs less: in a
-transaction a looser limit that is in force stays, and a read in autocommit gets none.
+transaction a slightly looser limit that is in force stays, and a read in autocommit gets none.
 """
 
 from enum import Enum, auto
@@ -27,13 +27,14 @@ from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks, may_set_limit
+from pgdeadline.session.leaks import Leaks, limits_set_by
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
 from pgdeadline.sql.statement import Command, Kind, SetLocal
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
+_CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
 
 
 class Method(Enum):
@@ -149,8 +150,6 @@ class TimeoutInjector:
             if injection.compares:
                 self._unread_rows += 1
                 self._has_snapshot = True
-        elif injection.purpose is Purpose.MEND_LEAK:
-            self._mend = None
 
     def note_finished(self, job: Job, limits: Limits) -> None:
         stats = job.stats
@@ -159,9 +158,10 @@ class TimeoutInjector:
             mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
             if mendable and job.request.executes:
                 self._leaks.note_run(limits, self._own, stats)
-        elif may_set_limit(job):
-            self._leaks.forget()
-            self._mend = None
+        else:
+            for which in limits_set_by(job):
+                self._leaks.note_set(which)
+                self._mend = None
 
     def note_transaction_end(self, committed: bool) -> None:
         self._leaks.note_transaction_end(committed)
@@ -183,8 +183,8 @@ class TimeoutInjector:
             self._own_value(LOCK, columns[1], kept),
         )
         if own != self._own:
+            self._leaks.note_changed(self._own, own)
             self._own = own
-            self._leaks.note_changed(own)
 
     def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""
@@ -196,6 +196,7 @@ class TimeoutInjector:
                 self._backend.note_identity(identity)
             return
         if question is Purpose.MEND_LEAK:
+            self._mend = None
             return
         try:
             statement, lock = [limit_sql.read_setting(value) for value in values]
@@ -251,9 +252,12 @@ class TimeoutInjector:
         if stats is None or not job.request.synced or not _is_close(applied[LOCK], wanted[LOCK]):
             return False
         if self._state.in_transaction():
-            is_covered = applied[STATEMENT] >= wanted[STATEMENT] > 0
+            limit = wanted[STATEMENT]
+            is_covered = 0 < limit <= applied[STATEMENT] <= limit + _CLOSE_IF_QUICK
         else:
-            is_covered = stats.fingerprint.is_read and applied == NO_LIMITS
+            # Its functions may write, and unlike a limit a cancel would cut their commit short.
+            is_short = job.short_timeout < inf
+            is_covered = stats.fingerprint.is_read and applied == NO_LIMITS and not is_short
         return (
             is_covered
             and stats.is_quick(left, job.start_time)
