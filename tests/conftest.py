@@ -61,8 +61,11 @@ def postgres(request, shared_postgres):
 
 
 @pytest.fixture(scope="session")
-def proxy(postgres):
-    with Proxy(postgres) as proxy:
+def proxy(postgres, tmp_path_factory):
+    """Under the default, what it adds to a statement would depend on the tests that ran before."""
+    folder = tmp_path_factory.mktemp("always")
+    (folder / "default.toml").write_text('[budget]\nset_local = "always"\n')
+    with Proxy(postgres, "--policies", folder) as proxy:
         yield proxy
 
 

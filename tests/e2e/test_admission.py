@@ -156,7 +156,7 @@ def test_queue_timeout(log_in, request_of):
 
 def test_time_in_the_queue_is_charged(server, gated, log_in, request_of):
     holder, waiter = holding(log_in()), log_in()
-    waiter.send(request_of(timeout("20s") + "SELECT in_force('statement_timeout')"))
+    waiter.send(request_of(timeout("20s") + "SELECT in_force('statement_timeout') FOR SHARE"))
     wait_for(gated, waiting=1)
     with takes(0.19):
         assert_timed_out(log_in().ask(request_of(timeout("200ms") + INSERT)))
@@ -318,7 +318,7 @@ def test_a_reload_changes_concurrency(gated, policies, log_in):
         for probe in probes:
             wait_until(lambda p=probe: p.value(show) == f"{concurrency}h")
 
-    show = "SELECT in_force('statement_timeout') /*timeout='9h'*/"
+    show = "SELECT in_force('statement_timeout') FOR SHARE /*timeout='9h'*/"
     probes = [log_in("growing"), log_in("growing")]
     reload(3)
     holders = [holding(log_in("growing")) for _ in range(3)]

@@ -11,7 +11,7 @@ from tests.support.wait import wait_until
 
 
 def budget(connection):
-    return connection.execute("SELECT in_force('statement_timeout')").fetchone()[0]
+    return connection.execute("SELECT in_force('statement_timeout') FOR SHARE").fetchone()[0]
 
 
 def total(proxy, name):

@@ -8,6 +8,7 @@ import pytest
 from tests.e2e.differential import assert_same
 from tests.e2e.helpers import deadline_in, timeout
 from tests.support import wire
+from tests.support.proxy import Proxy
 from tests.support.wire import COPY_DONE, FLUSH, SYNC
 
 STATEMENTS = [
@@ -87,8 +88,17 @@ def play(client, flight):
         pass
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_random_conversation_gets_the_replies_of_a_direct_connection(shop, proxy, direct, seed):
+@pytest.fixture(scope="module")
+def default_proxy(postgres):
+    """Under it, the queries that come often turn into quick ones."""
+    with Proxy(postgres) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_random_conversation_gets_the_replies_of_a_direct_connection(
+    shop, proxy, default_proxy, direct, seed
+):
     # Postgres itself ends the session on a few odd sequences. Stop short of the first.
     script = []
     with direct() as rehearsal, contextlib.suppress(EOFError):
@@ -101,4 +111,4 @@ def test_a_random_conversation_gets_the_replies_of_a_direct_connection(shop, pro
             play(client, flight)
         client.query("ROLLBACK")
 
-    assert_same(shop, proxy, conversation, None)
+    assert_same(shop, proxy if seed < 12 else default_proxy, conversation, None)

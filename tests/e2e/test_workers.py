@@ -93,7 +93,9 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
     policy.write_text('[limits]\nconnections = 2\n[budget]\ndefault = "2h"\nmargin = "1ms"')
     proxy.process.send_signal(signal.SIGHUP)
     for client in clients:
-        wait_until(lambda c=client: c.value("SELECT in_force('statement_timeout')") == "2h")
+        wait_until(
+            lambda c=client: c.value("SELECT in_force('statement_timeout') FOR SHARE") == "2h"
+        )
     policy.write_text("broken")
     proxy.process.send_signal(signal.SIGHUP)
     wait_until(lambda: proxy.metrics().total("pgdeadline_policies_stale"))
@@ -122,7 +124,7 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
         assert proxy.metrics().total(STATEMENTS) >= after.total(STATEMENTS)
         newcomer = log_in(proxy)
         newcomer.run("SELECT 1")  # its first budget also pays for a question of the proxy's
-        assert newcomer.value("SELECT in_force('statement_timeout')") == "2h"
+        assert newcomer.value("SELECT in_force('statement_timeout') FOR SHARE") == "2h"
         assert refusal(proxy, server.password)["C"] == "53300"
 
 

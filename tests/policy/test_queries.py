@@ -27,6 +27,12 @@ def test_it_lifts_no_denial_lock_budget_or_low_priority():
     assert (found.deny, found.lock_share, found.priority) == ("", 0.25, Priority.LOW)
 
 
+def test_it_sets_limits_in_the_server_no_less_often():
+    route = '[routes.a]\nset_local = "always"\n[routes.b]\nset_local = false\n'
+    text = f"{route}{QUERY}set_local = true"
+    assert [rule(text, each).set_local for each in ("a", "b", "")] == ["always", True, True]
+
+
 def test_it_is_read_as_people_type_it():
     text = f'\ufeffmode = "observe"\r\n[Queries." {ID.upper()} "]\r\n'
     text += 'Deny = "On"\r\nMODE = "Enforce"\r\n'

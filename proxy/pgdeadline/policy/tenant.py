@@ -96,6 +96,9 @@ def is_looser(key: str, value: Any, than: Any) -> bool:
         return bool(value.value < than.value)
     if key == "margin" or key == "floor":
         return bool(value < than)
+    if key == "set_local":
+        order = [False, True, "always"]
+        return order.index(value) < order.index(than)
     if key == "deny":
         return value is None and than is not None
     return isinstance(value, float) and bool(value > than)
@@ -104,7 +107,7 @@ def is_looser(key: str, value: Any, than: Any) -> bool:
 def rule_for(
     login: Tenant, route: str, tagged: Tenant | None, query: str = "", timeout: float = inf
 ) -> Rule:
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"set_local": True}  # so that a query cannot loosen that
     origins: dict[str, str] = {}
     slots: list[Slots | None] = []  # the widest first
     named = False

@@ -88,7 +88,7 @@ class TimeoutInjector:
         first = statement.first_command()
         if (self._leaks.wants_check() or self._mend is not None) and self._may_check(job):
             if self._mend is None:
-                return _question(limit_sql.SHOW, Purpose.FIND_LEAK)
+                return _question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
             return _question(self._mend, Purpose.MEND_LEAK)
         if (
             (budget is None and self._applied == NO_LIMITS and not job.application_name)
@@ -122,7 +122,7 @@ class TimeoutInjector:
         elif self._method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
         elif self._shown is None:
-            return _question(limit_sql.SHOW, Purpose.SHOW_LIMITS)
+            return _question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
             injection = self._set_local(limit_sql.rounded(wanted), self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.

@@ -33,7 +33,9 @@ _BEGIN: Final = (b"BEGIN",)
 # Our block is idle while the server reads the Query, which autocommit would not have been.
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
 _LONG_QUERY: Final = 64 << 10
-SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+_SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
+# A walsender takes a Query that starts with SHOW for its own command, which allows no second one.
+_SHOW_IN_WALSENDER: Final = Sql((b"", *_SHOW.commands))
 # A function may also choose a round value that happens to be the budget. It cannot have saved ours
 # if none both reads and sets a setting.
 _MEND: Final = (
@@ -84,6 +86,10 @@ _SET: Final = 2
 _SAVE: Final = 4
 _RECALL: Final = 8  # it restores the value that was saved
 _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
+
+
+def show(replication: bool) -> Sql:
+    return _SHOW_IN_WALSENDER if replication else _SHOW
 
 
 def begin_wrapper(query_size: int) -> tuple[bytes, ...]:
