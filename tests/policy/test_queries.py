@@ -31,6 +31,8 @@ def test_it_sets_limits_in_the_server_no_less_often():
     route = '[routes.a]\nset_local = "always"\n[routes.b]\nset_local = false\n'
     text = f"{route}{QUERY}set_local = true"
     assert [rule(text, each).set_local for each in ("a", "b", "")] == ["always", True, True]
+    with pytest.raises(BadPolicies, match="a query can only tighten"):
+        rule(f"{QUERY}set_local = false")
 
 
 def test_it_is_read_as_people_type_it():

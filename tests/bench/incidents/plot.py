@@ -8,8 +8,8 @@ from tests.bench.incidents.score import share_on_time
 SLICE = 0.25
 STYLES = {
     "limits": ("Postgres with statement_timeout and lock_timeout", "#666666", "^"),
-    "pgbouncer": ("PgBouncer with statement_timeout and lock_timeout", "#d55e00", "s"),
-    "protect": ("pgdeadline --protect", "#0072b2", "o"),
+    "pgbouncer": ("The same behind PgBouncer with a pool of 5", "#d55e00", "s"),
+    "protect": ("pgdeadline --protect --timeout 1s", "#0072b2", "o"),
 }
 
 
