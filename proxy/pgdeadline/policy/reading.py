@@ -191,7 +191,7 @@ class _Reader:
         self, where: str, query: Table, budget: Table, routes: Collection[Table]
     ) -> None:
         """A key that would tighten nothing anywhere is a mistake."""
-        budget = {"set_local": True} | budget
+        budget = {"set_local": True, **budget}
         for key, value in query.items():
             if key not in budget or key.startswith("lock"):
                 continue
