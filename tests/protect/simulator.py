@@ -50,6 +50,7 @@ class Server:
         self.frozen_until = self.disk_until = 0.0
         self.crowding = 0.0  # the share of its speed that each statement beyond its cores costs
         self.head_start = 0.0  # seconds that the kernel gives one that wakes, ahead of the others
+        self.is_fair = True  # in Postgres, those that wait for a row may pass each other
         self.holders, self.waiters = {}, {}
         self._computing, self._ends = {}, []
         self._progress = self._at = 0.0
@@ -105,7 +106,7 @@ class Server:
     def unlock(self, row):
         del self.holders[row]
         if waiting := self.waiters.get(row):
-            key = next(iter(waiting))
+            key = next(iter(waiting)) if self.is_fair else self.world.random.choice(list(waiting))
             self.lock(key, row, waiting.pop(key))
 
     def flushed_at(self):

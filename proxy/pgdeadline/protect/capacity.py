@@ -10,12 +10,13 @@ from typing import Final
 
 MIN_LIMIT: Final = 2
 SLOWED: Final = 2.0  # times the usual time
+NOT_SLOWED: Final = 1.3
 SEVERE: Final = 8.0
 _HEADROOM: Final = 1.5
 _MEMORY: Final = 0.3  # seconds
 MAX_WEIGHT: Final = 0.02  # of a run, in seconds of usual time, so that no report outvotes the rest
 _MIN_SAMPLES: Final = 2.0
-_STEP: Final = 0.1
+STEP: Final = 0.1
 _QUICK_GROWTH: Final = 1.25  # of the ceiling, at each step
 _SLOW_GROWTH: Final = 1.05
 
@@ -44,6 +45,11 @@ class Capacity:
         """The share of the server's time that went to statements that overran."""
         return self._overrun_seconds / self._seconds if self._overrun_seconds > 0.01 else 0.0
 
+    def has_room(self) -> bool:
+        """Whether the server is at its usual pace, so that only the limit makes anyone wait."""
+        is_quick = self._samples >= _MIN_SAMPLES and self.slowdown() < NOT_SLOWED
+        return is_quick and not self.wasted() and self.limit + 1 <= self._ceiling
+
     def is_confirmed(self) -> bool:
         """Whether the slowdown is known to come from the load."""
         worst = self._worst_slowdown
@@ -53,6 +59,8 @@ class Capacity:
         """`running`: how many ran beside it on average, itself included."""
         weight = min(usual, MAX_WEIGHT)
         self._seconds += seconds
+        if slowdown > SEVERE * running:
+            return  # so few cannot have slowed it so much: it slept, or had more to do
         self._samples += 1
         self._weight += weight
         self._log_slowdown += weight * log(slowdown)
@@ -89,12 +97,12 @@ class Capacity:
         self.limit, self._adjusted_at, self._overran_among = running, -inf, inf
         self._ceiling, self._growth = (float(MIN_LIMIT) if is_blind else inf), _QUICK_GROWTH
 
-    def adjust(self, in_use: int, so_far: float, now: float) -> bool:
-        """`so_far` is the slowdown of those that still run.
+    def adjust(self, in_use: int, so_far: float, binds: bool, now: float) -> bool:
+        """`so_far` is the slowdown of those that still run. It `binds` if some have had to wait.
 
         Returns True if far fewer run and they are no quicker: then it was not the load.
         """
-        if now - self._adjusted_at < _STEP:
+        if now - self._adjusted_at < STEP:
             return False
         self._adjusted_at = now
         if self._overran_among / 2 < self._ceiling and self.wasted() > 0.25:
@@ -114,6 +122,8 @@ class Capacity:
             is_futile = running < self._most_running / cut and is_no_quicker and not self.wasted()
             wanted = _HEADROOM * running / max(1.0, slowdown) + 1
             limit = wanted if slowdown > _HEADROOM else max(limit, wanted)
+        if binds and self.has_room():  # the average above leaves no room for bursts
+            limit = max(limit, _QUICK_GROWTH * self.limit + 1)
         if so_far >= SLOWED:
             limit = min(limit, in_use / so_far + 1)
         if is_futile:

@@ -10,7 +10,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.durations import show_duration
-from pgdeadline.protect.capacity import SLOWED, Capacity
+from pgdeadline.protect.capacity import SLOWED, STEP, Capacity
 from pgdeadline.protect.line import Line
 from pgdeadline.protect.pauses import Pauses
 from pgdeadline.protect.pool import Pool
@@ -107,7 +107,8 @@ class Overload:
         query, history, took = run.query, run.query.history, now - run.began
         if query.locks_rows:
             return  # its time is mostly others' locks
-        if run.slot_until < inf and not query.is_unaffected:
+        may_have_queued = self.restraint is None and self._symptoms.may_be_row_wait(run, now)
+        if run.slot_until < inf and not (query.is_unaffected or may_have_queued):
             running = self._line.running_beside(run, now)
             self._capacity.note_success(took, history.usual, history.slowdown_of(took), running)
         if took > run.budget / 8 and self.restraint and self.restraint.since <= run.began:
@@ -169,7 +170,7 @@ class Overload:
         else:
             is_onset = now - restraint.since < _ONSET
             so_far = self._symptoms.slowdown_so_far(self._holders, since, now) if is_onset else 1.0
-            if self._capacity.adjust(running, so_far, now):
+            if self._capacity.adjust(running, so_far, now - self._needed_at < STEP, now):
                 _accept_recent_times(queries)
             restraint.limit = self._capacity.limit
             self._review_waiters(restraint.since, now)
@@ -177,7 +178,8 @@ class Overload:
     def _begin(self, evidence: str, since: float, now: float) -> None:
         capacity, running = self._capacity, self._line.in_use
         capacity.begin(running, self._symptoms.is_blind(self._holders, now))
-        capacity.adjust(running, self._symptoms.slowdown_so_far(self._holders, since, now), now)
+        so_far = self._symptoms.slowdown_so_far(self._holders, since, now)
+        capacity.adjust(running, so_far, False, now)
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
         self._follows_pause = self._pauses.is_catching_up(now)
@@ -212,7 +214,7 @@ class Overload:
             if left > _time_needed(run, 1.0):
                 return  # what is in the server may yet drain
             is_lost = left < run.query.history.usual * self.slowdown()
-        if is_lost and not is_backlog:
+        if is_lost and not (is_backlog or self._capacity.has_room()):
             self._give_up(run, "it would have had too little of its budget left", now)
         else:
             self._admit(run, now)
@@ -234,6 +236,8 @@ class Overload:
     def _crowds_pool(self, pool: Pool, now: float) -> bool:
         """New work may be a batch, whose workers only look like a pool that has grown."""
         if 4 * pool.waiting < pool.connections or not pool.has_no_room_to_wait(now):
+            return False
+        if self._capacity.has_room():
             return False
         is_sure = self._capacity.is_confirmed() and not self._is_catching_up(now)
         return is_sure and (pool.has_spares() or self._is_familiar)

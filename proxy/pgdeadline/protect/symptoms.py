@@ -6,12 +6,11 @@ from math import inf, log, sqrt
 from typing import Final
 
 from pgdeadline.durations import show_duration
-from pgdeadline.protect.capacity import MAX_WEIGHT, SEVERE, SLOWED, Capacity
+from pgdeadline.protect.capacity import MAX_WEIGHT, NOT_SLOWED, SEVERE, SLOWED, Capacity
 from pgdeadline.protect.work import Query, Run, Stage
 
 MIN_RUNNING: Final = 6
 SEVERAL: Final = 4
-_NOT_SLOWED: Final = 1.3
 _LATE_AFTER: Final = 0.25  # seconds, or that share of a shorter budget
 _LATE_IN_A_FLOOD: Final = 0.1
 _NOTICEABLE: Final = 0.01  # seconds. Anything may take this long now and then
@@ -29,6 +28,7 @@ class Symptoms:
         self._were_running = deque([0] * _LEARNED_AFTER, maxlen=_LEARNED_AFTER)
         self._overruns: deque[float] = deque(maxlen=SEVERAL)
         self._slow_successes: deque[float] = deque(maxlen=2)
+        self._piled_at = inf  # when the present pile began
         # When each last did, if that was lately.
         self._overran: dict[Query, float] = {}
         self._slowed: dict[Query, float] = {}
@@ -38,6 +38,11 @@ class Symptoms:
 
     def have_several_overrun(self) -> bool:
         return len(self._overran) >= SEVERAL
+
+    def may_be_row_wait(self, run: Run, now: float) -> bool:
+        """A line for a row is a pile of much the same write, which after a burst soon drains."""
+        is_much_of_pile = SEVERAL * run.payer.share.running >= self._were_running[-1]
+        return run.query.writes and is_much_of_pile and now - self._piled_at < _LATELY
 
     def is_wasting_time(self, now: float) -> bool:
         often = len(self._overruns) == SEVERAL and now - self._overruns[0] < _LATELY
@@ -58,7 +63,7 @@ class Symptoms:
         if not is_overloaded or history.slowdown() >= SLOWED:
             query.is_unaffected = False
         elif (self._slowed or self._overran) and (
-            max(history.slowdown(), history.slowdown_of(took)) < _NOT_SLOWED
+            max(history.slowdown(), history.slowdown_of(took)) < NOT_SLOWED
         ):
             # Under load too a few runs are lucky, and those end first.
             oldest = next(iter(query.copies), run)
@@ -70,6 +75,7 @@ class Symptoms:
         self._overran = {query: at for query, at in self._overran.items() if now - at < _LATELY}
         self._slowed = {query: at for query, at in self._slowed.items() if now - at < _LATELY}
         self._were_running.append(running)
+        self._piled_at = min(self._piled_at, now) if self.is_piled_up(running) else inf
 
     def slowdown_so_far(self, runs: Collection[Run], since: float, now: float) -> float:
         """Of those that still run, which in a flood are all but a few lucky ones.
@@ -107,6 +113,7 @@ class Symptoms:
         is_flood = self._has_more_work(runs, now)
         after = _LATE_IN_A_FLOOD if is_flood else inf
         late = [run for run in runs if _is_late(run, now - max(run.began, since), after)]
+        late = [run for run in late if not self.may_be_row_wait(run, now)]
         # If the pile has stopped growing, the server keeps up, and is only slower than it was.
         grows = is_flood or running > earlier + 3 * sqrt(earlier)
         if len(late) < SEVERAL or not (
@@ -140,7 +147,7 @@ class Symptoms:
         # At the start of a flood nothing has ended slowly yet, so it learns only from the past.
         earlier = self._were_running[0]
         has_had_work = earlier > 0 or self._watched_for > 0
-        if has_had_work and (earlier < self._usual_running or slowdown < _NOT_SLOWED):
+        if has_had_work and (earlier < self._usual_running or slowdown < NOT_SLOWED):
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
             weight = min(1.0, seconds / self._watched_for)
             self._usual_running += weight * (earlier - self._usual_running)

@@ -7,6 +7,7 @@ since a limit would keep out the innocent copies too.
 In both, one copy at a time is a trial, so that a recovery shows at once.
 """
 
+from itertools import islice
 from math import inf
 from typing import Final
 
@@ -82,9 +83,8 @@ class Troubles:
         if ok:
             query.newest_success = max(query.newest_success, run.began)
             query.succeeded_at, query.overruns = now, 0
-            if now - run.began >= _STUCK_AFTER:
-                query.slow_success = now - run.began
-                query.slow_success_at = now
+            if now - run.began >= _STUCK_AFTER or _has_outlasted_many(run):
+                query.moves_until = now + max(_STUCK_AFTER, now - run.began)
             if query.trouble is not None:
                 self._note_success(query, query.trouble, now - run.began, now)
 
@@ -198,12 +198,13 @@ class Troubles:
 
     def _check_time(self, run: Run, now: float) -> None:
         """One that is past its short timeout is over for us, even if it is only observed."""
-        trouble = run.query.trouble
-        if now - run.began >= run.short_timeout and run in run.query.copies:
+        query = run.query
+        if now - run.began >= run.short_timeout and run in query.copies:
             self._forget(run)
-            if trouble is not None:
-                trouble.acted_at = now
-                self._restraints.count(trouble.restraint, Action.STOPPED)
+            if query.trouble is not None:
+                query.trouble.acted_at = now
+            if query.last_restraint is not None:
+                self._restraints.count(query.last_restraint, Action.STOPPED)
 
     def _stop_stuck(self, query: Query, enforced: bool, evidence: str, now: float) -> None:
         trouble = self._restrain(query, Kind.ROW, enforced, evidence, now)
@@ -222,7 +223,7 @@ class Troubles:
     def _restrain(
         self, query: Query, kind: Kind, enforced: bool, evidence: str, now: float
     ) -> Trouble:
-        restraint = query.restraint(kind, enforced, evidence, now)
+        restraint = query.last_restraint = query.restraint(kind, enforced, evidence, now)
         if kind is Kind.ROW:
             restraint.timeout = _short_timeout(query)
         else:  # so a fixed number of workers, who are all here, are refused nothing
@@ -292,6 +293,14 @@ def _stuck_after(query: Query) -> float:
     return max(_STUCK_AFTER, _short_timeout(query))
 
 
+def _has_outlasted_many(run: Run) -> bool:
+    """Then it was one of the pile. Those that wait for a row do not get it in order."""
+    copies = run.query.copies
+    if len(copies) < 2 * MIN_COPIES:
+        return False
+    return run.began <= next(islice(reversed(copies), len(copies) // 2, None)).began
+
+
 def _overtaken(query: Query, since: float, now: float) -> int:
     """How many copies are stuck, though one that began after them has succeeded."""
     before = min(now - _stuck_after(query), query.newest_success)
@@ -299,6 +308,6 @@ def _overtaken(query: Query, since: float, now: float) -> int:
         return 0
     if not (query.writes or _has_overrun(query, now)):
         return 0  # a read waits for no row, so its slow copies may just have more to do
-    if now - query.slow_success_at < query.slow_success:
+    if now < query.moves_until:
         return 0  # they are slow, or in a line that moves
     return sum(run.began < before for run in query.copies)

@@ -72,10 +72,11 @@ class Query:
         # Troubles owns these.
         self.newest_success = -inf  # when the last to begin of those that succeeded began
         self.succeeded_at = -inf
-        self.slow_success, self.slow_success_at = 0.0, -inf  # how long the last took, and when
+        self.moves_until = -inf  # a slow copy has succeeded, so the others may too
         self.overruns = 0  # in a row
         self.overran_at = -inf
         self.trouble: Trouble | None = None
+        self.last_restraint: Restraint | None = None  # its short timeouts can outlast it
         # Overload owns these.
         self.share = Share()
         self.is_unaffected = False  # the overload has not slowed it, so it is no part of it
