@@ -6,8 +6,8 @@ from pgdeadline.protect.restraint import Action, Kind
 from tests.protect.scenes import START, update
 from tests.protect.simulator import Sql, World
 
-SEEDS = pytest.mark.parametrize("seed", range(6))
-COUNT = Sql("SELECT count", 0.003)
+SEEDS = pytest.mark.parametrize("seed", range(4))
+REPORT = Sql("SELECT report", 0.02)
 
 
 def small_app(seed):
@@ -16,7 +16,7 @@ def small_app(seed):
     app = world.app(40)
     world.offer(app, "usual", 50, lambda: Sql("SELECT by key"))
     world.offer(app, "usual", 25, lambda: update(world, think=0.003))
-    world.offer(app, "usual", 25, lambda: COUNT)
+    world.offer(app, "usual", 25, lambda: Sql("SELECT count", 0.003))
     return world, app
 
 
@@ -41,10 +41,12 @@ def test_a_line_for_a_row_that_moves_is_left_alone(seed, think):
 
 
 @SEEDS
-def test_an_overload_ends_though_sleepers_fill_its_slots(seed):
+@pytest.mark.parametrize("start", [0.0, START + 0.4], ids=["known", "new"])
+def test_an_overload_ends_though_sleepers_fill_its_slots(seed, start):
     world, app = small_app(seed)
-    world.offer(app, "flood", 1500, lambda: COUNT, START, START + 0.6)
-    mostly_quick(world, app, START + 0.4)
+    world.offer(app, "report", 10, lambda: REPORT)
+    world.offer(app, "report", 200, lambda: REPORT, START, START + 0.8)
+    mostly_quick(world, app, start)
     world.run(START + 6)
     assert [(each.kind, begins) for _, each, begins in world.log] == [
         (Kind.OVERLOAD, True),

@@ -23,6 +23,7 @@ class History:
         self.recent = 0.0  # of its last few successes
         self.began_at = self._calm_until = 0.0
         self._calm_runs = 0
+        self._first = 0.0  # how long its first success took, while its usual time is a guess
         self._learned_at = 0.0
 
     def is_known(self) -> bool:
@@ -42,19 +43,27 @@ class History:
         """Its first success, on a server that was this many times slower than usual."""
         self.recent = self.peak = max(seconds, _SHORTEST)
         self.usual = max(seconds / slowdown, _SHORTEST)
+        self._first = self.recent if slowdown > 1 else 0.0
         self.count, self._calm_runs, self._learned_at, self.began_at = 1, 1, now, now
+
+    def check_guess(self, seconds: float) -> None:
+        """Of a run on a server with room. One that sleeps was not as slowed as `begin` assumed."""
+        self.usual = max(self.usual, min(seconds, self._first))
+        self._first = 0.0
 
     def note(self, seconds: float, is_calm: bool, is_limited: bool, now: float) -> None:
         """Trouble must not become usual, so unless it `is_calm` the usual time can only fall."""
         seconds = max(seconds, _SHORTEST)
         self.recent = _between(self.recent, seconds, _RECENT_WEIGHT)
         if is_calm:
+            self._first = 0.0
             self._calm_runs, self._calm_until = self._calm_runs + 1, now
             by_time = min((now - self._learned_at) / _MEMORY, 1 / 16)
             self.usual = _between(self.usual, seconds, max(1 / self._calm_runs, by_time))
         # Chance alone would pull it down, so a small fall counts only while fewer are let run.
         if self.recent < self.usual / (1.2 if is_limited and not self.is_settled() else 2):
             self.usual = _between(self.usual, self.recent, 0.5)  # it was learned in trouble
+            self._first = 0.0
             self.peak = max(min(self.peak, 4 * self.usual), seconds)
         self._learned_at = now
 

@@ -29,6 +29,8 @@ _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyo
 _FAMILIAR_AFTER: Final = 2.0
 _STUCK: Final = 200  # times as long as its last successes
 _ONSET: Final = 1.0
+_LET_UP_AFTER: Final = 0.2  # seconds in which nothing had to wait
+_SOON_STALE: Final = 4  # times as fast as usual, for what was measured before that
 _OVER_AFTER: Final = 2.0
 
 
@@ -110,6 +112,9 @@ class Overload:
         may_have_queued = self.restraint is None and self._symptoms.may_be_row_wait(run, now)
         if run.slot_until < inf and not (query.is_unaffected or may_have_queued):
             running = self._line.running_beside(run, now)
+            is_limited = self.restraint is not None and running <= self._capacity.limit + 1
+            if is_limited and (self._has_let_up(now) or self._symptoms.is_any_at_pace(now)):
+                history.check_guess(took)
             self._capacity.note_success(took, history.usual, history.slowdown_of(took), running)
         if took > run.budget / 8 and self.restraint and self.restraint.since <= run.began:
             self._capacity.grow_slowly()
@@ -149,7 +154,7 @@ class Overload:
             self._fill(now)
 
     def tick(self, seconds: float, queries: Collection[Query], now: float) -> None:
-        self._capacity.fade(seconds)
+        self._capacity.fade(seconds * (_SOON_STALE if self._has_let_up(now) else 1))
         for run in list(self._holders):
             if run.slot_until <= now or (run.query.trouble and run.payer is not run.query):
                 del self._holders[run]
@@ -219,6 +224,9 @@ class Overload:
         else:
             self._admit(run, now)
             self._woken.append(run)
+
+    def _has_let_up(self, now: float) -> bool:
+        return self.restraint is not None and now - self._needed_at >= _LET_UP_AFTER
 
     def _is_catching_up(self, now: float) -> bool:
         """After a pause. A silence that comes later is only the flood's backlog at work."""

@@ -29,6 +29,7 @@ class Symptoms:
         self._overruns: deque[float] = deque(maxlen=SEVERAL)
         self._slow_successes: deque[float] = deque(maxlen=2)
         self._piled_at = inf  # when the present pile began
+        self._at_pace_at = -inf
         # When each last did, if that was lately.
         self._overran: dict[Query, float] = {}
         self._slowed: dict[Query, float] = {}
@@ -38,6 +39,10 @@ class Symptoms:
 
     def have_several_overrun(self) -> bool:
         return len(self._overran) >= SEVERAL
+
+    def is_any_at_pace(self, now: float) -> bool:
+        """Whether a query that is well known has just run in its usual time."""
+        return now - self._at_pace_at < _LATELY / 10
 
     def may_be_row_wait(self, run: Run, now: float) -> bool:
         """A line for a row is a pile of much the same write, which after a burst soon drains."""
@@ -59,6 +64,8 @@ class Symptoms:
         if took >= _NOTICEABLE and history.slowdown_of(took) >= 2 * SLOWED:
             self._slow_successes.append(now)
             self._slowed[query] = now
+        if history.is_settled() and max(history.slowdown(), took / history.usual) < NOT_SLOWED:
+            self._at_pace_at = now
         # Before an overload, to leave out the quick ones would make the rest look like one.
         if not is_overloaded or history.slowdown() >= SLOWED:
             query.is_unaffected = False
