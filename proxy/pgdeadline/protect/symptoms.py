@@ -46,7 +46,7 @@ class Symptoms:
 
     def may_be_row_wait(self, run: Run, now: float) -> bool:
         """A line for a row is a pile of much the same write, which after a burst soon drains."""
-        is_much_of_pile = SEVERAL * run.payer.share.running >= self._were_running[-1]
+        is_much_of_pile = run.payer.share.running >= max(2, self._were_running[-1] / SEVERAL)
         return run.query.writes and is_much_of_pile and now - self._piled_at < _LATELY
 
     def is_wasting_time(self, now: float) -> bool:
