@@ -23,6 +23,8 @@ DATA_PATH = [
         for path in sorted(SOURCE.glob(f"{part}/[a-z]*.py"))
     ),
     *(SOURCE / f"policy/{name}.py" for name in _POLICY),
+    SOURCE / "durations.py",
+    SOURCE / "wire/errors.py",
     SOURCE / "wire/framing.py",
     SOURCE / "wire/large.py",
     SOURCE / "wire/quick.py",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Final
+from typing import Final, NamedTuple
 
 from pgdeadline.policy.budget import Denial
 from pgdeadline.protocol.parameters import Parameters
@@ -39,8 +39,7 @@ class Event:
     fields: dict[str, object]
 
 
-@dataclass(frozen=True, slots=True)
-class Stopped:
+class Stopped(NamedTuple):
     """A statement that was stopped. Its text still holds literals: never log it as it is."""
 
     observed: bool  # it only would have been
