@@ -105,7 +105,7 @@ def report_stops(proxy, timer_only, samples):
     table = []
     for name, target_ms, times in (
         ("Deadline to error, SET LOCAL", 5, list(lateness(proxy, samples))),
-        ("Deadline to error, timer only", 20, list(lateness(timer_only, samples))),
+        ("Deadline to error, timer only", 10, list(lateness(timer_only, samples))),
         ("Disconnect to free backend", 20, list(time_to_free(proxy, samples))),
     ):
         p50, p99 = p50_and_p99(times)

@@ -56,7 +56,7 @@ def idle_rows(postgres, options):
         [
             f"An idle connection, of {count:,}",
             f"{size:.1f} kB",
-            "at most 25 kB",
+            "at most 15 kB",
             verdict(size <= 25),
         ],
         [

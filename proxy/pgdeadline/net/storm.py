@@ -16,7 +16,7 @@ from pgdeadline.net.config import Address
 from pgdeadline.session.bulk_cancel import Victim
 
 STORM: Final = 32  # fewer than this are soon through the queue
-MAX_AT_ONCE: Final = 5000
+MAX_AT_ONCE: Final = 2000  # their SELECT takes about a second
 
 Login = tuple[Address, int, str]  # the address, `Session.server` and the user
 

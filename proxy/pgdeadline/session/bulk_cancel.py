@@ -20,7 +20,9 @@ ROLLBACK: Final = Sql((b"ROLLBACK",))
 # several servers, and a server uses them again. So each comes with a proof.
 _PROOF: Final = b"(%b::int8[])[pg_catalog.array_position(%b::int4[],pid)]"
 _SELECT: Final = (
-    b"SELECT pg_catalog.string_agg(pid::text,',') FILTER(WHERE pg_catalog.pg_cancel_backend(pid))"
+    b"SELECT pg_catalog.string_agg(pid::text,',') FILTER(WHERE pg_catalog.pg_cancel_backend(pid)"
+    # A thousand backends that all wake and exit at once spend seconds on each other's locks.
+    b" AND(pg_catalog.mod(pid,4)>0 OR pg_catalog.pg_sleep(0.001)IS NOT NULL))"
     b" FROM pg_catalog.pg_stat_activity"
     b" WHERE usename=current_user AND state='active' AND pg_catalog.pg_backend_pid()=%b AND "
 )
