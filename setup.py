@@ -42,8 +42,6 @@ options = ["--ignore-missing-imports", "--follow-imports=silent", "--config-file
 modules = mypycify(
     [*options, *sys.argv[1:]], opt_level="2", debug_level="0", group_name="pgdeadline._compiled"
 )
-for module in modules:  # looking for warnings in so much generated C takes longer than compiling it
-    module.extra_compile_args = [*module.extra_compile_args, "-w"]
 setup(ext_modules=modules, script_args=["build_ext", "--inplace"])
 """
 IMPORT = """

@@ -57,7 +57,7 @@ def idle_rows(postgres, options):
             f"An idle connection, of {count:,}",
             f"{size:.1f} kB",
             "at most 15 kB",
-            verdict(size <= 25),
+            verdict(size <= 15),
         ],
         [
             "Throughput with them, against without",
