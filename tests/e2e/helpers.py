@@ -9,7 +9,7 @@ SLEEP = "SELECT pg_sleep(30)"  # ends only if something stops it
 TIMEOUT_MESSAGE = "canceling statement due to statement timeout"
 CANCEL_MESSAGE = "canceling statement due to user request"
 # A plain read would soon be a quick one, and get no limit.
-LIMITS = "SELECT in_force('statement_timeout'), in_force('lock_timeout') FOR SHARE"
+LIMITS = "SELECT in_force('statement_timeout'), (SELECT in_force('lock_timeout') FOR SHARE)"
 
 
 def timeout(duration):
