@@ -42,6 +42,8 @@ options = ["--ignore-missing-imports", "--follow-imports=silent", "--config-file
 modules = mypycify(
     [*options, *sys.argv[1:]], opt_level="2", debug_level="0", group_name="pgdeadline._compiled"
 )
+for module in modules:  # Python's own -Wall would more than double the time, for no reader
+    module.extra_compile_args = [*module.extra_compile_args, "-Wno-all"]
 setup(ext_modules=modules, script_args=["build_ext", "--inplace"])
 """
 IMPORT = """
