@@ -13,7 +13,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-MYPY = "mypy>=1.20,<2.6"  # 1.20 brought mypyc_attr(acyclic=True)
+# Mark no class acyclic: mypyc corrupts the heap when it frees one at the end of a long chain.
+MYPY = "mypy>=1.20,<2.6"
 SOURCE = Path("proxy/pgdeadline")
 _POLICY = ("bans", "budget", "gate", "policies", "rule", "tenant")
 DATA_PATH = [

@@ -2,13 +2,10 @@
 
 from math import inf
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.policy.rule import Mode, Rule
 from pgdeadline.sql.statement import Kind, Statement, Tags
 
 
-@mypyc_attr(acyclic=True)
 class Transaction:
     """What earlier statements have said about the transaction that they belong to."""
 
@@ -78,7 +75,6 @@ class Transaction:
             self.blocking_limit = rule.idle_blocking
 
 
-@mypyc_attr(acyclic=True)
 class Budget:
     """A statement's limits: a timeout from its start time, and its transaction's deadline."""
 
@@ -117,7 +113,6 @@ class Budget:
         return start + self.timeout < self.transaction.due
 
 
-@mypyc_attr(acyclic=True)
 class CleanupBudget(Budget):
     """It has no deadline and no lock budget, so its statement always starts."""
 
@@ -130,14 +125,12 @@ class CleanupBudget(Budget):
         return inf
 
 
-@mypyc_attr(acyclic=True)
 class GivingWayBudget(Budget):
     """Nobody asked for its lock budget, so its retries must end with the session's own limits."""
 
     __slots__ = ()
 
 
-@mypyc_attr(acyclic=True)
 class Denial(Budget):
     """It has run out already, so its statement is refused or stopped like any that is overdue."""
 

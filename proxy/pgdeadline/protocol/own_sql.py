@@ -3,8 +3,6 @@
 from functools import lru_cache
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.request import Request
 from pgdeadline.wire import messages, quick
@@ -23,7 +21,6 @@ FAILING_QUERY: Final = quick.query(_INVALID)
 Messages = tuple[bytes, bytes]  # their bytes, and the type byte of each
 
 
-@mypyc_attr(acyclic=True)
 class Sql:
     """Commands, and values for the `%b` in them, which hold no quote or backslash."""
 

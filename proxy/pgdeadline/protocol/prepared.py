@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.protocol.request import Request, RequestType
 from pgdeadline.sql.fingerprint import Fingerprint
 from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
@@ -14,7 +12,6 @@ TEXT_KEPT: Final = 1024
 MAX_TEXTS: Final = 1000  # further named statements of a connection keep no text
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
 class Prepared:
     """A statement, and the start of its text for the log."""
 
@@ -32,7 +29,6 @@ class Prepared:
 UNSEEN: Final = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, takes_snapshot=False), b"")
 
 
-@mypyc_attr(acyclic=True)
 class NameChange:
     """A change that the server has yet to make. Only PreparedNames looks inside."""
 

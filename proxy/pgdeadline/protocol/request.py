@@ -3,8 +3,6 @@
 from enum import Enum, auto
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.sql.fingerprint import Fingerprint
 from pgdeadline.sql.statement import Kind, SetLocal, Statement
 
@@ -25,7 +23,6 @@ class RequestType(Enum):
     MALFORMED = auto()
 
 
-@mypyc_attr(acyclic=True)
 class Request:
     """ClientReader fills one in. Nothing changes it after that.
 

@@ -3,8 +3,6 @@
 from enum import Enum, auto
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.policy.budget import Transaction
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.prepared import NameChange
@@ -42,7 +40,6 @@ class Purpose(Enum):
     BULK_CANCEL = auto()  # of other sessions' statements, when many are due at once
 
 
-@mypyc_attr(acyclic=True)
 class Injection:
     """SQL of ours for one statement. TimeoutInjector makes it, and nothing changes it."""
 
@@ -75,7 +72,6 @@ class Retry:
         self.data = data
 
 
-@mypyc_attr(acyclic=True)
 class Execution:
     """The defaults live on the class, so that making one costs next to nothing."""
 

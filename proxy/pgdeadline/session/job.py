@@ -3,8 +3,6 @@
 from math import inf
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.policy.budget import Budget, Transaction
 from pgdeadline.policy.rule import Priority, Rule
 from pgdeadline.protect.work import Query
@@ -17,7 +15,6 @@ from pgdeadline.sql.statement import Command, Kind, Statement
 _NOBODY: Final = Sender("", "", "", "")
 
 
-@mypyc_attr(acyclic=True)
 class Job:
     """Budgets fills one in. Nothing changes it after that.
 

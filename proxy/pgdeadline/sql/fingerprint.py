@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.lexer import MAX_TOKEN, Lexer, unescape_name
 from pgdeadline.sql.reader import SLICE
@@ -32,7 +30,6 @@ _TOKEN_COST: Final = 192
 _SKIP_COST: Final = 256
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
 class Fingerprint:
     """Shared between sessions and never changed. Two with the same id are equal."""
 

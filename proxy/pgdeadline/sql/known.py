@@ -3,8 +3,6 @@
 import re
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.sql.dialects import Dialect
 from pgdeadline.sql.fingerprint import Fingerprint
 from pgdeadline.sql.lexer import WATCHED_WORDS
@@ -36,7 +34,6 @@ _PLAIN: Final = re.compile(
 _NOT_PLAIN: Final = (*WATCHED_WORDS, b"advisory_unlock", b"cancel_backend", b"terminate_backend")
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a full cache
 class Known:
     """What all texts of one outline have in common."""
 

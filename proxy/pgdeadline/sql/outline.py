@@ -7,8 +7,6 @@ to know a text again.
 import re
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgdeadline.sql.dialects import Dialect
 
 # The parts that are left. Between two is the first byte of what was taken out, or None for a
@@ -60,7 +58,6 @@ def is_sound(outline: Outline, dialect: Dialect) -> bool:
     return True
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a full cache
 class _Node:
     def __init__(self, text: bytes) -> None:
         self.text = text  # which has to come next

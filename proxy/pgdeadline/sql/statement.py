@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from mypy_extensions import mypyc_attr
-
 
 class Command(Enum):
     """One `;`-separated command, as far as transaction control cares."""
@@ -44,7 +42,6 @@ class Value(Enum):
     OTHER = auto()  # also one that the text does not show
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
 @dataclass(slots=True, init=False)  # the __init__ that it writes would not be compiled
 class Tags:
     deadline: float | None  # Unix time in seconds
@@ -83,7 +80,6 @@ class Tags:
         self.problem = problem
 
 
-@mypyc_attr(acyclic=True)  # a collection would take milliseconds over a connection's many
 @dataclass(slots=True, init=False)  # the __init__ that it writes would not be compiled
 class Statement:
     """Shared between sessions and never changed. It holds none of the text."""
