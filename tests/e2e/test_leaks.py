@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from tests.e2e.helpers import LIMITS, timeout
+from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, timeout
+from tests.support.pgbouncer import PgBouncer
 from tests.support.wait import wait_until
 from tests.support.wire import SYNC, extended, function_call, query
 
@@ -144,3 +145,58 @@ def test_a_function_may_choose_the_same_round_value_where_none_saves_one(proxy, 
         for sql in [TAG + f"SELECT init() AS c{next(_numbers)}", TAG + "SELECT 1"]:
             connection.execute(sql)
         assert connection.execute("SHOW statement_timeout").fetchone() == ("20s",)
+
+
+SAVES_AND_RESTORES = """
+CREATE FUNCTION patient(really bool) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE saved text := current_setting('statement_timeout');
+BEGIN
+  IF really THEN
+    SET statement_timeout = 0;
+    PERFORM set_config('statement_timeout', saved, false);
+  END IF;
+  RETURN saved;
+END $$"""
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_function_that_names_the_limit_never_finds_ours(
+    postgres, database, servers, start_proxy, log_in, send, is_pooled
+):
+    postgres.sql(SAVES_AND_RESTORES, database=database)
+    upstream = servers.enter_context(PgBouncer(postgres, "transaction", 1)) if is_pooled else None
+    proxy = start_proxy(upstream or postgres)
+    client = log_in(proxy, database=database)
+    for begin, end in [("", ""), ("BEGIN", "COMMIT")]:
+        for really in (0, 0, 1):
+            client.run(begin)
+            assert send(client, timeout("20s") + f"SELECT patient(1 = {really})").value == "0"
+            client.run(end)
+            assert client.value("SHOW statement_timeout") == "0"
+    assert_timed_out(client.query(timeout("100ms") + SLEEP))
+    assert proxy.log().count("patient") == 1
+
+
+def test_the_proxy_notices_when_such_a_function_comes_and_goes(
+    postgres, database, start_proxy, log_in
+):
+    def sees_a_limit():
+        return client.value(timeout("20s") + f"SELECT peek() AS c{next(_numbers)}") != "0"
+
+    peek = "CREATE FUNCTION peek() RETURNS text RETURN current_setting('statement_timeout')"
+    postgres.sql(peek, database=database)
+    client = log_in(start_proxy(postgres), database=database)
+    assert sees_a_limit()
+    postgres.sql(SAVES_AND_RESTORES, database=database)
+    wait_until(lambda: not sees_a_limit())
+    postgres.sql("DROP FUNCTION patient", database=database)
+    wait_until(sees_a_limit)
+
+
+def test_a_role_that_may_not_read_the_functions_keeps_its_transaction(
+    postgres, database, start_proxy, log_in
+):
+    postgres.sql("REVOKE SELECT ON pg_catalog.pg_proc FROM PUBLIC", database=database)
+    client = log_in(start_proxy(postgres), database=database)
+    for sql in ["BEGIN", timeout("20s") + "SELECT 1", "COMMIT"]:
+        assert not client.query(sql).errors

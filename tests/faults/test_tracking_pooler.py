@@ -5,10 +5,10 @@ import asyncio
 import asyncpg
 import pytest
 
-from tests.e2e.helpers import SLEEP, assert_timed_out, deadline_in, timeout
+from tests.e2e.helpers import deadline_in
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.wire import SYNC, bind, execute, extended, parse, query
+from tests.support.wire import SYNC, bind, execute, extended, parse
 
 
 @pytest.fixture
@@ -73,14 +73,3 @@ def test_a_batch_of_several_transactions_keeps_its_backend(server, servers, log_
     client.ask(parse("BEGIN", "begin") + parse("COMMIT", "commit") + SYNC)
     one = b"".join(bind(statement=name) + execute() for name in ("begin", "", "commit"))
     assert not client.ask(parse(f"INSERT INTO {table} VALUES (1)") + one * 2 + SYNC).errors
-
-
-def test_statement_mode_costs_one_connection_and_no_budget(server, servers, log_in):
-    pooler = servers.enter_context(PgBouncer(server, "statement"))
-    proxy = servers.enter_context(Proxy(pooler))
-    first = log_in(proxy)
-    first.send(query(timeout("5s") + "SELECT 1"))
-    assert "transaction blocks" in first.until_closed().error["M"]
-    client = log_in(proxy)
-    assert client.value(timeout("5s") + "SELECT 1") == "1"
-    assert_timed_out(client.query(timeout("100ms") + SLEEP))

@@ -10,11 +10,14 @@ from pgdeadline.policy.bans import Bans
 from pgdeadline.policy.gate import Gatekeeper, Gates
 from pgdeadline.policy.policies import Policies
 from pgdeadline.protect.protector import Protector
+from pgdeadline.protocol.login import Login
+from pgdeadline.session.account import Account
 from pgdeadline.session.tally import Tally
 from pgdeadline.wire import quick
 
 MAX_PID: Final = 2**22  # Linux's PID_MAX_LIMIT; other systems stay far below it
 UNIX_SOCKET: Final = -1  # the client_port of a backend that is reached over one
+MAX_ACCOUNTS: Final = 10_000  # past it the oldest is forgotten
 _FLUSH_TRIES: Final = 3
 _SAME_WRITE: Final = 0.02  # replies this close together may have left the server in one write
 
@@ -26,7 +29,7 @@ class UpstreamTraits:
         self._makes_up_keys = False
         self._passes_on_pids = True
         self._flush_honoured_at = inf  # for the first time
-        self._allows_blocks = True
+        self._accounts: dict[tuple[str, str], Account] = {}
         self._answers_reservations = False
         self._has_failed_cancel = False
         self._ignored = 0
@@ -39,8 +42,13 @@ class UpstreamTraits:
         """Where one key was not its backend's, another that is may be so by chance."""
         return self._passes_on_pids
 
-    def allows_blocks(self) -> bool:
-        return self._allows_blocks
+    def account(self, user: str, database: str) -> Account:
+        accounts, key = self._accounts, (user, database)
+        if key not in accounts:
+            if len(accounts) >= MAX_ACCOUNTS:
+                del accounts[next(iter(accounts))]
+            accounts[key] = Account()
+        return accounts[key]
 
     def takes_reservations(self, now: float) -> bool:
         """Poolers that make up random keys queue their clients, PgBouncer above all."""
@@ -73,9 +81,6 @@ class UpstreamTraits:
         if now - self._flush_honoured_at < _SAME_WRITE:
             self._flush_honoured_at = inf
 
-    def note_statement_pooling(self) -> None:
-        self._allows_blocks = False
-
     def note_other_pid(self) -> None:
         self._passes_on_pids = False
 
@@ -104,13 +109,13 @@ class Context:
 class Backend:
     """The other end of one session."""
 
-    def __init__(
-        self, key: bytes, replication: bool, upstream: UpstreamTraits, own_port: int
-    ) -> None:
+    def __init__(self, login: Login, upstream: UpstreamTraits, own_port: int) -> None:
+        key, startup = login.key, login.startup
         self.own_port: Final = own_port  # of our end of the connection
         self.key: Final = key  # empty if the server sent none, and then nothing can be cancelled
         self.pid: Final = quick.backend_pid(key)
-        self.replication: Final = replication  # it takes no extended messages
+        self.replication: Final = startup.replication  # it takes no extended messages
+        self.account: Final = upstream.account(startup.user, startup.database)
         self.upstream: Final = upstream
         self._pooled = upstream.note_key(self.pid)
         self._has_compared_pid = self._sees_own_port = False
@@ -118,6 +123,10 @@ class Backend:
 
     def is_pooled(self) -> bool:
         return self._pooled
+
+    def allows_blocks(self) -> bool:
+        """Whether a BEGIN of ours is known to cost no connection."""
+        return not self._pooled or self.replication or self.account.has_had_block()
 
     def real_pid(self) -> int | None:
         """None if a pooler has made it up."""
@@ -146,7 +155,7 @@ class Backend:
         if columns[0] != b"%d" % self.pid:
             self._pooled = True
             self.upstream.note_other_pid()
-        self._sees_own_port = columns[3:] == [b"%d" % self.own_port]
+        self._sees_own_port = columns[3:4] == [b"%d" % self.own_port]
         numbers = [int(each) for each in columns[1:3] if each and each.isdigit() and len(each) < 19]
         if len(numbers) == 2:
             self._server, self._asked_at = numbers[0], numbers[1]

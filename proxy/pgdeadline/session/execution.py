@@ -24,7 +24,8 @@ class Purpose(Enum):
     ASK_PRIVILEGE = auto()  # may we call set_config?
     SHOW_LIMITS = auto()
     SET_LIMITS = auto()  # also puts the session's own back
-    FIND_LEAK = auto()  # has a function made a limit of ours the session's?
+    FIND_SAVER = auto()  # could a function of this database make a limit of ours the session's?
+    FIND_LEAK = auto()  # has one done so?
     MEND_LEAK = auto()
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
@@ -47,6 +48,7 @@ class Injection:
     purpose: Purpose = Purpose.SET_LIMITS
     goes_alone: bool = False  # the statement has to wait for its answer
     wraps: bool = False  # it begins a block, which we must end
+    extends: bool = False  # instead, the Query goes behind it as extended messages
     compares: bool = False  # it returns a row with the limits that it found
     saves: bool = False  # it has the server keep those too
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
@@ -112,6 +114,10 @@ class Execution:
 
     def is_wrapped(self) -> bool:
         return self.injection.wraps and not self.wrapper_failed
+
+    def commits_after_tag(self) -> bool:
+        """Whether it is a Query in autocommit that we keep from committing before it reports."""
+        return self.is_wrapped() or self.injection.extends
 
     def limits(self) -> Limits:
         return NO_LIMITS if self.wrapper_failed else self.injection.limits

@@ -33,6 +33,7 @@ from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, ProtocolError
 
 # A limit with less than this to spare could catch our next SQL on a busy server.
 _TIGHT: Final = 0.025
+_LEAVES_LIMIT: Final = "only cancels stop work in this database: a function saves statement_timeout"
 
 
 def is_close_to_limit(execution: Execution, now: float, margin: float = _TIGHT) -> bool:
@@ -157,7 +158,9 @@ class Finisher:
         if execution.status:
             state.note_ready(execution.status, not self._queue.owes_ready())
             self._watchdog.note_batch_end()
-            if execution.status != IN_BLOCK:
+            if execution.status == IN_BLOCK:
+                self._backend.account.note_block()
+            else:
                 self._injector.note_undone()
             if execution.status == IDLE and self._queue.is_empty() and not state.is_batch_open():
                 self._names.forget_portals()
@@ -252,8 +255,14 @@ class Finisher:
         stopped = failed and execution.outcome != ERROR
         if stopped or (failed and (execution.status != IDLE or execution.was_in_batch)):
             self._waiting.note_refusal(Failure(execution.withheld_error, execution.outcome))
-        if not stopped and purpose is not Purpose.SET_LIMITS:
-            self._injector.read_answer(purpose, () if failed else execution.own_rows)
+        if stopped or purpose is Purpose.SET_LIMITS:
+            return
+        rows = () if failed else execution.own_rows
+        if purpose is not Purpose.FIND_SAVER:
+            self._injector.read_answer(purpose, rows)
+        elif self._backend.account.note_saver(_first_value(rows[0]) if rows else b""):
+            name = _first_value(rows[0]).decode(errors="replace")
+            self._reporter.log(_LEAVES_LIMIT, function=name)
 
 
 def _first_value(row: bytes) -> bytes:

@@ -5,7 +5,8 @@ The client's text is never edited, so ours goes ahead of it in the same write:
 - In a block, as a request of its own. It outlasts the statement, so the session's values are put
   back before anything that should not have ours. SAVEPOINT is one of those, which is why
   ROLLBACK TO always returns to the session's values.
-- In autocommit, a Query is wrapped: BEGIN and our SQL, the Query, COMMIT.
+- In autocommit, a Query is wrapped: BEGIN and our SQL, the Query, COMMIT. Behind a pooler that
+  may refuse a block, it goes as extended messages instead.
 - In autocommit, extended messages get ours in the same batch, and only with their Execute in hand.
 
 The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
@@ -20,6 +21,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
+from pgdeadline.protocol import extended_query
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT, RequestType
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
@@ -53,6 +55,7 @@ class TimeoutInjector:
         self._method = Method.UNKNOWN
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
+        self._may_search = False  # the functions, for one that saves a limit
         self._leaks = Leaks()
         self._mend: Sql | None = None  # for a leak that has been found
         # Of the current transaction.
@@ -99,7 +102,7 @@ class TimeoutInjector:
         ):
             return NO_INJECTION
         harmless = set_limits and self._is_harmless(job)
-        wanted = _wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
+        wanted = self._wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
         if job.is_commit() and len(statement.commands) == 1:
             wanted = (self._applied[STATEMENT], 0)  # the server's timer is off while it commits
         elif budget is not None and self._timer_will_do(job, budget, wanted, left):
@@ -108,16 +111,20 @@ class TimeoutInjector:
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
+        if harmless and timed and self._wants_search(job, wanted):
+            return _question(limit_sql.FIND_SAVER, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):
                 return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
             return self._leave_as_is()
         if self._may_select(job) and self._method is Method.UNKNOWN:
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
-        wraps = not state.in_transaction() and job.request.simple
+        is_lone_query = not state.in_transaction() and job.request.simple
+        wraps = is_lone_query and self._backend.allows_blocks()
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and self._method is Method.SET_CONFIG:
             injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
+            injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif self._method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
@@ -130,7 +137,7 @@ class TimeoutInjector:
         injection.goes_alone = (
             job.request.simple
             and injection.sql is not None
-            and not injection.wraps
+            and not (injection.wraps or injection.extends)
             and (not state.in_block() or (first is Command.COMMIT and goes_on))
         )
         return injection
@@ -194,6 +201,7 @@ class TimeoutInjector:
             identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
+            self._may_search = identity[4:] == [b"t"]
             return
         if question is Purpose.MEND_LEAK:
             self._mend = None
@@ -239,11 +247,32 @@ class TimeoutInjector:
         if request.simple:
             # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
             plain = not state.has_executed() and statement.in_block_after is None
-            return plain and self._backend.upstream.allows_blocks()
+            if self._backend.allows_blocks():
+                return plain
+            return plain and not state.is_batch_open() and extended_query.is_possible(request)
         # An extension's DDL may refuse our transaction, and then we must be able to send it again.
         whole = request.binds is not None
         return (
             statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
+        )
+
+    def _wanted(self, job: Job, budget: Budget, left: float) -> Limits:
+        if not budget.rule.set_local:
+            return NO_LIMITS
+        # The server's timer would run on while the portal is suspended and the client thinks.
+        suspends = job.request.row_limit and not job.request.synced
+        is_unsafe = suspends or self._backend.account.has_saver()
+        return 0 if is_unsafe else milliseconds(left), milliseconds(budget.lock_left(left))
+
+    def _wants_search(self, job: Job, wanted: Limits) -> bool:
+        stats, account = job.stats, self._backend.account
+        return (
+            self._may_search
+            and stats is not None
+            and account.wants_search(stats.is_new(), job.start_time)
+            and (wanted[STATEMENT] != 0 or account.has_saver())
+            and self._may_select(job)
+            and not self._state.has_work()
         )
 
     def _timer_will_do(self, job: Job, budget: Budget, wanted: Limits, left: float) -> bool:
@@ -343,14 +372,6 @@ class TimeoutInjector:
         injection.limits = wanted
         injection.wraps = bool(begin) and injection.sql is not None
         return injection
-
-
-def _wanted(job: Job, budget: Budget, left: float) -> Limits:
-    if not budget.rule.set_local:
-        return NO_LIMITS
-    # The server's timer would run on while the portal is suspended and the client thinks.
-    suspends = job.request.row_limit and not job.request.synced
-    return 0 if suspends else milliseconds(left), milliseconds(budget.lock_left(left))
 
 
 def _question(sql: Sql, purpose: Purpose) -> Injection:

@@ -70,6 +70,16 @@ MAY_CALL: Final = Sql(
         b"'public','pg_catalog.set_config(text,text,boolean)','execute') AND "
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
         + _IDENTITY
+        + b",pg_catalog.has_table_privilege('public','pg_catalog.pg_proc','select')"
+        + _NO_PLAIN_READ,
+    )
+)
+# A function that names the limit, reads a setting and sets one. Those of Postgres itself do not.
+FIND_SAVER: Final = Sql(
+    (
+        b"SELECT(SELECT proname FROM pg_catalog.pg_proc WHERE oid>=16384"
+        b" AND prosrc~*'statement_timeout' AND prosrc~*'current_setting|pg_settings|show'"
+        b" AND prosrc~*'set_config|update[^;]*pg_settings|execute[^;]*set' ORDER BY oid LIMIT 1)"
         + _NO_PLAIN_READ,
     )
 )

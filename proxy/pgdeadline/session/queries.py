@@ -82,6 +82,9 @@ class QueryStats:
         self._slowest = 0.0
         self._silent_since = 0.0  # no copy has ended, or begun alone, since then
 
+    def is_new(self) -> bool:
+        return not self._slowest
+
     def is_quick(self, left: float, now: float) -> bool:
         """Whether it has always been, and has always needed less than is left."""
         if self.running and now - self._silent_since >= QUICK:

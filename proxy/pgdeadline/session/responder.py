@@ -7,6 +7,7 @@ It is the only one to record how far an execution's answer has come. Once the la
 from typing import Final
 
 from pgdeadline.policy.budget import GivingWayBudget
+from pgdeadline.protocol import extended_query
 from pgdeadline.protocol.client_reader import ClientReader
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
@@ -148,7 +149,9 @@ class Responder:
 
     def _on_clients_reply(self, execution: Execution, kind: int, synced: bool, now: float) -> None:
         stream = self._stream
-        if execution.withheld_error:
+        if execution.withheld_error or (
+            execution.injection.extends and extended_query.is_extra(kind)
+        ):
             stream.drop()
             return
         self._release_success(execution)
@@ -159,7 +162,8 @@ class Responder:
             self._note_command(execution)
             late = self._watchdog.is_stopping() or is_close_to_limit(execution, now)
             synced = synced or not self._is_over(execution)  # by a Sync of ours
-            if execution.is_wrapped() or (late and synced and execution.job.budget is not None):
+            may_prove_untrue = late and synced and execution.job.budget is not None
+            if may_prove_untrue or execution.commits_after_tag():
                 execution.withheld_success = stream.message()
                 stream.drop()
         elif kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE:
@@ -245,7 +249,7 @@ class Responder:
         # The notices of an autocommit's commit come ahead of its last CommandComplete.
         commands = len(execution.job.statement.commands)
         more_commands = execution.commands_done < commands or commands == MAX_COMMANDS
-        if not execution.is_wrapped() or (more_commands and not commits):
+        if not execution.commits_after_tag() or (more_commands and not commits):
             self._release_success(execution)
 
     def _on_error(self, now: float) -> None:
@@ -254,10 +258,10 @@ class Responder:
         fields = errors.read_fields(message)
         stream.drop()
         if errors.is_fatal(fields):
-            if exchange is not None and not exchange.subject.is_wrapped():
+            if exchange is not None and not exchange.subject.commits_after_tag():
                 self._release_success(exchange.subject)
-            elif exchange is not None and _NO_BLOCKS in message:
-                self._backend.upstream.note_statement_pooling()
+            if _NO_BLOCKS in message:
+                self._backend.account.note_block_refused()
             self._ending.lose_server(message, now)
             return
         if exchange is not None:
@@ -320,7 +324,11 @@ class Responder:
         # A withheld success is untrue if our COMMIT failed, or if the statement's timer fired late.
         # Otherwise it is that of an earlier command, or of an Execute whose commit has failed.
         late_timer = not (request.simple or execution.job.is_commit())
-        if purpose is not None or (late_timer and failure.outcome == TIMEOUT):
+        if (
+            purpose is not None
+            or execution.injection.extends
+            or (late_timer and failure.outcome == TIMEOUT)
+        ):
             execution.withheld_success = b""
         self._release_success(execution)
         if execution.retry is None:
@@ -394,7 +402,7 @@ def _went_ahead_of_query(execution: Execution, purpose: Purpose | None) -> bool:
 
 def _commits_before_last_tag(execution: Execution) -> bool:
     job, in_block_after = execution.job, execution.job.statement.in_block_after
-    if in_block_after or execution.is_wrapped():
+    if in_block_after or execution.commits_after_tag():
         return False
     # Behind an unsynced Execute, Postgres 18 does not commit a Query.
     autocommit = not (execution.was_in_block or execution.was_in_batch)

@@ -6,7 +6,7 @@ It tells each owner of state what has been sent.
 import re
 from typing import Final
 
-from pgdeadline.protocol import own_sql
+from pgdeadline.protocol import extended_query, own_sql
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import Prepared, PreparedNames
@@ -114,13 +114,18 @@ class Sender:
             self._send_ahead(execution, injection.sql, request)
         if self._names.must_close_unnamed(request) and not self._backend.replication:
             queue.send(own_sql.CLOSE_UNNAMED, b"C", execution, Purpose.CLOSE_UNNAMED)
-        queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
+        if injection.extends:
+            queue.send(extended_query.build(request), extended_query.KINDS, execution, None)
+        else:
+            queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
         if request.streams:
             queue.begin_stream()
         if injection.wraps and not (job.statement.copy_in or self._aborted.is_open()):
             queue.send(_COMMIT, b"Q", execution, Purpose.END_WRAPPER)
 
         execution.name_change = self._names.note_request(request, job.prepared)
+        if injection.extends:
+            self._names.borrow_unnamed(None)  # a Query would have left none
         self._note_injection(injection)
         self._budgets.note_sent(job, now)
         state.note_request(request, job.statement, job.text)
@@ -208,6 +213,8 @@ class Sender:
         self._reservation.end()
         self._watch_if_first(execution)
         self._note_injection(injection)
+        if injection.purpose is Purpose.FIND_SAVER:
+            self._backend.account.note_search(now)
         as_query = job.request.type is RequestType.QUERY
         if as_query and (state.in_block() or not state.has_executed()):
             self._send_query(execution, sql, injection.purpose)
@@ -333,7 +340,7 @@ class Sender:
                 self._queue.send(self._unnamed_parse, b"P", execution, Purpose.PARSE_AGAIN)
 
     def _send_ahead(self, execution: Execution, sql: Sql, request: Request) -> None:
-        if request.type is RequestType.QUERY:
+        if request.type is RequestType.QUERY and not execution.injection.extends:
             self._queue.send(own_sql.as_query(sql), b"Q", execution, Purpose.SET_LIMITS)
         elif request.type is RequestType.FUNCTION_CALL:
             self._send_alone(execution, sql, Purpose.SET_LIMITS, True)

@@ -66,7 +66,7 @@ class Session:
     ) -> None:
         startup = login.startup
         self._context = context
-        backend = self._backend = Backend(login.key, startup.replication, upstream, own_port)
+        backend = self._backend = Backend(login, upstream, own_port)
         self._account = (startup.user, startup.database)
         self._server_closed = False
         # The protocol.

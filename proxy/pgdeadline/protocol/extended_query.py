@@ -1,0 +1,38 @@
+"""A Query as extended messages, with which other SQL can share its transaction without a BEGIN."""
+
+import re
+from typing import Final
+
+from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.wire import messages, quick
+from pgdeadline.wire.framing import BIND_COMPLETE, NO_DATA, PARSE_COMPLETE
+
+KINDS: Final = b"PBDES"
+_RUN: Final = (
+    quick.bind(b"", b"", ())
+    + messages.Describe.build(kind=b"P", name=b"")
+    + messages.Execute.build(portal=b"")
+    + messages.SYNC
+)
+_PARAMETER: Final = re.compile(rb"\$\d")  # a Query and a Bind without values fail differently
+
+
+def is_possible(request: Request) -> bool:
+    statement = request.statement
+    return (
+        request.type is RequestType.QUERY
+        and len(statement.commands) == 1
+        and statement.takes_snapshot  # unlike FETCH, whose rows a Query may get in binary
+        and not statement.copy_in
+        and len(request.text) == request.text_size
+        and _PARAMETER.search(request.text) is None
+    )
+
+
+def build(request: Request) -> bytes:
+    return quick.parse(b"", request.text) + _RUN
+
+
+def is_extra(reply: int) -> bool:
+    """Whether the Query would not have had it."""
+    return reply == PARSE_COMPLETE or reply == BIND_COMPLETE or reply == NO_DATA

@@ -1,0 +1,69 @@
+"""In front of PgBouncer in statement mode, which disconnects a client that begins a block."""
+
+import pytest
+
+from tests.e2e.differential import record
+from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, timeout
+from tests.e2e.test_same_statements import STATEMENTS
+from tests.support.pgbouncer import PgBouncer
+from tests.support.proxy import Proxy
+from tests.support.wire import SYNC, bind, execute
+
+TWO_COMMANDS = "SELECT 1; "
+
+
+@pytest.fixture(scope="module")
+def pooler(postgres):
+    # The reset lets each conversation start alike.
+    with PgBouncer(postgres, "statement", 1, server_reset_query_always=1) as pooler:
+        yield pooler
+
+
+@pytest.fixture(scope="module")
+def pooled(pooler):
+    with Proxy(pooler) as proxy:
+        yield proxy
+
+
+def test_the_first_timed_query_has_its_limits_and_keeps_its_connection(pooler, start_proxy, log_in):
+    client = log_in(start_proxy(pooler))
+    limits = client.run("/*timeout='20s',lock_timeout='9s'*/" + LIMITS)[0]
+    assert 15_000 < milliseconds(limits[0]) <= 20_000 and limits[1] == "9s"
+    for sql in (SLEEP, TWO_COMMANDS + SLEEP, SLEEP + " -- $1"):
+        assert_timed_out(client.query(timeout("100ms") + sql))
+    assert client.run(LIMITS) == [("0", "0")]
+
+
+def test_a_query_gets_the_replies_that_it_would_without_the_proxy(shop, pooler, pooled):
+    def replies(server, sql):
+        def conversation(client, tag):
+            client.query(tag + (sql.encode() if isinstance(sql, str) else sql))
+
+        return record(shop, server, conversation, timeout("10min").encode())[0][1:]
+
+    for name, sql in STATEMENTS.items():
+        assert replies(pooled, sql) == replies(pooler, sql), name
+
+
+def test_a_write_that_fails_is_described_first(pooler, pooled, log_in):
+    """This is the one difference. A client must expect it, as a SELECT that fails does the same."""
+    sql = timeout("10min") + "INSERT INTO items VALUES (1, 'again') RETURNING id"
+    replies = log_in(pooled).query(sql)
+    assert replies.kinds == "TEZ" and replies[1:] == log_in(pooler).query(sql)
+
+
+def test_a_query_leaves_no_unnamed_statement(postgres, servers, start_proxy, log_in):
+    client = log_in(start_proxy(servers.enter_context(PgBouncer(postgres))))
+    client.run(timeout("10min") + "SELECT 1")
+    assert client.ask(bind() + execute() + SYNC).sqlstates == ["26000"]
+
+
+def test_any_clients_block_shows_that_the_proxy_may_begin_one(
+    postgres, servers, start_proxy, log_in
+):
+    proxy = start_proxy(servers.enter_context(PgBouncer(postgres, "transaction")))
+    client, sql = log_in(proxy), timeout("10min") + TWO_COMMANDS + LIMITS
+    log_in(proxy, database="postgres").run("BEGIN")  # each database and user has its own mode
+    assert client.query(sql).rows[-1] == ("0", "0")
+    log_in(proxy).run("BEGIN")
+    assert milliseconds(client.query(sql).rows[-1][0]) > 0
