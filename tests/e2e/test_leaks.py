@@ -197,6 +197,6 @@ def test_a_role_that_may_not_read_the_functions_keeps_its_transaction(
     postgres, database, start_proxy, log_in
 ):
     postgres.sql("REVOKE SELECT ON pg_catalog.pg_proc FROM PUBLIC", database=database)
-    client = log_in(start_proxy(postgres), database=database)
+    client = log_in(start_proxy(postgres), database=database, user="scram_user")
     for sql in ["BEGIN", timeout("20s") + "SELECT 1", "COMMIT"]:
         assert not client.query(sql).errors

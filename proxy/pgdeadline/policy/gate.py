@@ -5,6 +5,7 @@ it. Under such overload that order would start everything just too late. So tick
 left are deferred: they move to a second queue, which is served only while the first is empty.
 """
 
+from abc import abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
@@ -275,12 +276,13 @@ class Gatekeeper:
     def __init__(self) -> None:
         self.decided: list[Ticket] = []  # after waiting; the caller notifies and removes them
 
+    @abstractmethod
     def enter(self, ticket: Ticket, now: float) -> None:
         """Sets the ticket's verdict, now or later."""
-        raise NotImplementedError
 
+    @abstractmethod
     def leave(self, ticket: Ticket, now: float) -> None:
-        raise NotImplementedError
+        """Gives up its slot or its place in the queue."""
 
 
 class Gates(Gatekeeper):

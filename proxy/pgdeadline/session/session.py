@@ -384,9 +384,6 @@ class Session:
         backend = self._backend
         return backend.pid, backend.asked_at() if backend.server() else backend.own_port
 
-    def backend_pid(self) -> int:
-        return self._backend.pid
-
     def real_pid(self) -> int | None:
         return self._backend.real_pid()
 
