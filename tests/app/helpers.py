@@ -2,6 +2,18 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+
+from tests.support.proxy import Proxy
+
+on_one_version = pytest.mark.parametrize("postgres", ["system"], indirect=True)
+
+
+def proxy_with(policy, postgres, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("policies")
+    (folder / "default.toml").write_text(policy)
+    return Proxy(postgres, "--policies", folder)
+
 
 def sqlalchemy_url(server, driver, database="postgres"):
     return f"postgresql+{driver}://{server.url(database=database).partition('://')[2]}"

@@ -12,8 +12,7 @@ from celery.app import trace
 
 from pgdeadline.app import celery as celery_hook
 from pgdeadline.app import current_deadline, deadline_after, tag
-from tests.app.helpers import sqlalchemy_url
-from tests.support.postgres import VERSIONS
+from tests.app.helpers import on_one_version, sqlalchemy_url
 from tests.support.process import Process
 from tests.support.proxy import Proxy
 
@@ -55,16 +54,12 @@ class Worker(Process):
 
 
 @pytest.fixture(scope="module")
-def postgres(shared_postgres):
-    return shared_postgres(VERSIONS[0])
-
-
-@pytest.fixture(scope="module")
 def proxy(postgres):
     with Proxy(postgres) as proxy:
         yield proxy
 
 
+@on_one_version
 def test_worker(proxy, postgres, database, wait_until):
     postgres.sql("CREATE SEQUENCE failures", database=database)
     with Worker(sqlalchemy_url(proxy, "psycopg2", database)) as worker:

@@ -8,15 +8,8 @@ import pytest
 
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app.libraries import OLDEST, UnsupportedVersion
-from tests.app.helpers import run_script, sqlalchemy_url
+from tests.app.helpers import on_one_version, run_script, sqlalchemy_url
 from tests.app.oldest import PINS
-from tests.support.postgres import VERSIONS
-
-
-@pytest.fixture(scope="module")
-def postgres(shared_postgres):
-    return shared_postgres(VERSIONS[0])
-
 
 UNHOOKED = """
 import asyncio, logging, sys
@@ -51,6 +44,7 @@ asyncio.run(main())
 """
 
 
+@on_one_version
 def test_a_deadline_hooks_what_the_app_has_imported(postgres):
     django, alchemy, other, warning, late = run_script(
         UNHOOKED, sqlalchemy_url(postgres, "psycopg2")

@@ -12,10 +12,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.app.helpers import on_one_version, proxy_with
 from tests.e2e.helpers import milliseconds
-from tests.support.postgres import VERSIONS
 from tests.support.process import Process
-from tests.support.proxy import Proxy
+
+pytestmark = on_one_version  # nothing on the HTTP side depends on it
 
 SLEEP = "pg_sleep(30)"
 GUNICORN = "gunicorn --threads 4 --graceful-timeout 1 --bind fd://{fd}"
@@ -53,16 +54,11 @@ class Server(Process):
 
 
 @pytest.fixture(scope="module")
-def postgres(shared_postgres):
-    """One version will do: nothing on the HTTP side depends on it."""
-    return shared_postgres(VERSIONS[0])
-
-
-@pytest.fixture(scope="module")
 def apps(postgres, tmp_path_factory):
-    policies = tmp_path_factory.mktemp("policies")
-    (policies / "default.toml").write_text('[budget]\nlock = "90%"')
-    with Proxy(postgres, "--policies", policies) as proxy, ExitStack() as stack:
+    with (
+        proxy_with('[budget]\nlock = "90%"', postgres, tmp_path_factory) as proxy,
+        ExitStack() as stack,
+    ):
         yield {name: stack.enter_context(Server(APPS[name], proxy.url())) for name in APPS}
 
 

@@ -14,23 +14,17 @@ from sqlalchemy.util import greenlet_spawn
 
 from pgdeadline.app import current_deadline, deadline_after
 from pgdeadline.app.errors import TIMED_OUT, answer_for
-from tests.app.helpers import run_script, sqlalchemy_url
-from tests.support.postgres import VERSIONS
-from tests.support.proxy import Proxy
+from tests.app.helpers import on_one_version, proxy_with, run_script, sqlalchemy_url
+
+pytestmark = on_one_version
 
 PID = "SELECT pg_backend_pid()"
 
 
 @pytest.fixture(scope="module")
-def postgres(shared_postgres):
-    return shared_postgres(VERSIONS[0])
-
-
-@pytest.fixture(scope="module")
 def proxy(postgres, tmp_path_factory):
-    policies = tmp_path_factory.mktemp("policies")
-    (policies / "default.toml").write_text('[limits]\nconcurrency = 1\nqueue_timeout = "20s"')
-    with Proxy(postgres, "--policies", policies) as proxy:
+    policy = '[limits]\nconcurrency = 1\nqueue_timeout = "20s"'
+    with proxy_with(policy, postgres, tmp_path_factory) as proxy:
         yield proxy
 
 
