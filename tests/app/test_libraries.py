@@ -90,6 +90,35 @@ def test_a_driver_without_a_hook_is_reported_unless_the_app_tags_by_hand():
     assert run_script(NO_HOOK, "tag('')") == []
 
 
+BESIDE_A_HOOK = """
+import logging, pg8000, psycopg2.pool, sqlalchemy, sys
+from psycopg2 import connect
+from pgdeadline.app import deadline_after
+
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+url = sqlalchemy.make_url(sys.argv[1])
+pool = psycopg2.pool.SimpleConnectionPool(1, 1, sys.argv[1])
+with deadline_after(30):
+    for driver in ("psycopg2", "pg8000"):
+        engine = sqlalchemy.create_engine(url.set(drivername=f"postgresql+{driver}"))
+        engine.connect().exec_driver_sql("SELECT 1")
+connect(sys.argv[1])
+with deadline_after(30):
+    pass
+print("quiet")
+with deadline_after(30):
+    eval(sys.argv[2])
+    pg8000.connect(url.username, url.host, url.database, url.port, url.password)
+"""
+
+
+@on_one_version
+@pytest.mark.parametrize("use", ["connect(sys.argv[1])", "pool.getconn()"])
+def test_beside_a_hook_only_direct_use_of_a_driver_is_reported(proxy, use):
+    lines = run_script(BESIDE_A_HOOK, proxy.url(), use)
+    assert [line.partition(" has no hook")[0] for line in lines] == ["quiet", "psycopg2", "pg8000"]
+
+
 def test_install_refuses_a_version_that_it_does_not_fit(monkeypatch):
     monkeypatch.setattr(psycopg, "__version__", "3.0.18")
     with pytest.raises(UnsupportedVersion, match=r"3\.1\.8 or later, and found psycopg 3\.0\.18"):

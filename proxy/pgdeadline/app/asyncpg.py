@@ -9,7 +9,7 @@ from typing import Any, Final
 from pgdeadline.app.chores import chore, in_chore, pool_wait, untagged, untagged_async
 from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, needs, note_hooked
-from pgdeadline.app.tags import comment, place, tag
+from pgdeadline.app.tags import comment, place, with_tags
 
 _OWN_BEGIN: Final = re.compile(r"BEGIN[A-Z ]*;")
 _in_batch: Final = ContextVar("pgdeadline_in_batch", default=False)
@@ -105,7 +105,7 @@ async def _execute(original: Method, connection: Any, query: str, *args: Any, **
     # A simple Query, which is never cached.
     _forget_if_new_transaction(connection, query)
     if not _OWN_BEGIN.fullmatch(query):
-        return await original(connection, tag(query), **kwargs)
+        return await original(connection, with_tags(query), **kwargs)
     with chore():  # BEGIN is where a transaction waits for a slot
         prefix = comment()
     status = await original(connection, prefix + query, **kwargs)
@@ -142,7 +142,7 @@ async def _get_statement(
 
 
 async def _copy(original: Method, connection: Any, query: str, *args: Any) -> Any:
-    return await original(connection, tag(query), *args)
+    return await original(connection, with_tags(query), *args)
 
 
 async def _run_prepared(original: Method, statement: Any, *args: Any) -> Any:

@@ -9,7 +9,8 @@ from functools import wraps
 from typing import Any, Final, TypeVar, cast
 
 from pgdeadline.app.context import Name, Scope, current_scope, using
-from pgdeadline.app.libraries import hook_imported, report_misses
+from pgdeadline.app.libraries import hook_imported
+from pgdeadline.app.misses import report_misses, watch_drivers
 from pgdeadline.durations import parse_duration
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,6 +63,7 @@ class Block:
 @contextmanager
 def _inside(scope: Scope | None) -> Iterator[None]:
     hook_imported()
+    watch_drivers()
     try:
         with using(scope):
             yield

@@ -19,8 +19,7 @@ OLDEST: Final = {
 
 # The modules whose hooks every deadline needs. Ours has the same name under pgdeadline.app.
 _DATABASE: Final = ("django.db", "sqlalchemy", "psycopg", "asyncpg")
-_WITHOUT_HOOK: Final = ("psycopg2", "pg8000")
-_settled: Final[set[str]] = set()  # hooked or reported, and "tag" once the app has called that
+_settled: Final[set[str]] = set()  # hooked, or reported as not fitting
 _log: Final = logging.getLogger("pgdeadline.app")
 
 
@@ -81,19 +80,5 @@ def hook_imported() -> list[str]:
     return hooked
 
 
-def report_misses() -> None:
-    """At the end of a block: say, once each, why its deadline may not have reached its SQL."""
-    for module in hook_imported():
-        _log.warning(
-            "%s was first imported inside a deadline, so any SQL that it sent there had none. "
-            "Later ones hold. Import it when the app starts.",
-            module,
-        )
-    for driver in _WITHOUT_HOOK:
-        if not _settled and sys.modules.get(driver):
-            _settled.add(driver)
-            _log.warning(
-                "%s has no hook, so a deadline reaches its SQL only through "
-                "cursor.execute(tag(sql)), and nothing has called tag() yet.",
-                driver,
-            )
+def any_hooked() -> bool:
+    return bool(_settled)

@@ -17,7 +17,7 @@ from psycopg.sql import Composable
 from pgdeadline.app.chores import chore
 from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, needs, note_hooked
-from pgdeadline.app.tags import comment, place, tag
+from pgdeadline.app.tags import comment, place, with_tags
 
 with fitting("psycopg"):
     from psycopg import generators
@@ -132,5 +132,5 @@ def _run_command(original: Method, connection: Any, command: Any, *args: Any, **
             if prefix:
                 announced[connection] = prefix
         elif command.startswith((b"FETCH", b"MOVE")):
-            command = tag(command)
+            command = with_tags(command)
     return original(connection, command, *args, **kwargs)

@@ -7,7 +7,7 @@ from weakref import WeakSet
 from pgdeadline.app.chores import chore, patience, pool_wait, shows_life
 from pgdeadline.app.hooks import Method, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, logging_misfit, needs, note_hooked
-from pgdeadline.app.tags import comment, place, tag
+from pgdeadline.app.tags import comment, place, with_tags
 
 with fitting("sqlalchemy"):
     from sqlalchemy import Connection, Engine, exc
@@ -96,7 +96,7 @@ def _ping(original: Method, *args: Any) -> Any:
 
 
 def _execute(original: Method, cursor: Any, statement: str, *args: Any, **kwargs: Any) -> Any:
-    return original(cursor, tag(statement), *args, **kwargs)
+    return original(cursor, with_tags(statement), *args, **kwargs)
 
 
 async def _prepare(original: Method, adapter: Any, statement: str, *args: Any) -> Any:

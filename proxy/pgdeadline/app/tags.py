@@ -2,12 +2,12 @@
 
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
 from pgdeadline.alphabet import safe
 from pgdeadline.app.context import current_scope, resolve
-from pgdeadline.app.libraries import note_hooked
 from pgdeadline.app.tracing import active_traceparent
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _FIRST: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/|/\*[A-Z ]++\*/"
 _FIRST_IN_TEXT: Final = re.compile(_FIRST, re.ASCII)
 _FIRST_IN_BYTES: Final = re.compile(_FIRST.encode())
+
+tagged_by_hand: Final = threading.Event()  # set once the app has called tag()
 
 
 def write(**tags: object) -> str:
@@ -80,7 +82,12 @@ def tag(sql: bytes) -> bytes: ...
 def tag(sql: "Composable") -> "Composable": ...
 def tag(sql: object) -> object:
     """`sql` with the current tags, or unchanged if there are none."""
-    note_hooked("tag")
+    tagged_by_hand.set()
+    return with_tags(sql)
+
+
+def with_tags(sql: object) -> Any:
+    """The hooks' `tag`, which does not count as the app's own."""
     prefix = comment()
     if not prefix:
         return sql

@@ -7,7 +7,7 @@ from pgdeadline.app.chores import chore, shows_life
 from pgdeadline.app.context import Scope, current_scope, using
 from pgdeadline.app.hooks import Method, patch
 from pgdeadline.app.libraries import fitting, note_hooked
-from pgdeadline.app.tags import tag
+from pgdeadline.app.tags import with_tags
 
 
 def install() -> None:
@@ -42,12 +42,12 @@ def _uses_psycopg3() -> bool:
 
 
 def _execute(original: Method, cursor: Any, sql: Any, *args: Any) -> Any:
-    return original(cursor, tag(sql) if cursor.db.vendor == "postgresql" else sql, *args)
+    return original(cursor, with_tags(sql) if cursor.db.vendor == "postgresql" else sql, *args)
 
 
 def _callproc(original: Method, cursor: Any, procname: Any, *args: Any, **kwargs: Any) -> Any:
     """psycopg2 pastes the name into `SELECT * FROM name(...)`, so the tags can go with it."""
-    name = tag(procname) if cursor.db.vendor == "postgresql" else procname
+    name = with_tags(procname) if cursor.db.vendor == "postgresql" else procname
     return original(cursor, name, *args, **kwargs)
 
 
@@ -56,7 +56,7 @@ def _connect(original: Method, db: Any) -> None:
         original(db)
         return
     if not _uses_psycopg3():  # Django runs this one on the driver's own cursor
-        patch(type(db.ops), "set_time_zone_sql", lambda sql, ops: tag(sql(ops)))
+        patch(type(db.ops), "set_time_zone_sql", lambda sql, ops: with_tags(sql(ops)))
     try:
         with chore():
             original(db)
@@ -84,7 +84,7 @@ def _is_usable(original: Method, db: Any) -> Any:
         return original(db)
     try:
         with chore(), db.connection.cursor() as cursor:
-            cursor.execute(tag("SELECT 1"))
+            cursor.execute(with_tags("SELECT 1"))
     except db.Database.Error as error:
         return db.autocommit and shows_life(error)  # or else its transaction has failed
     return True
