@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import time
 
@@ -18,6 +19,7 @@ from pgdeadline.app import deadline_after
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app import sqlalchemy as sqlalchemy_hook
 from pgdeadline.app.hooks import announced
+from pgdeadline.app.misses import warn_once
 from tests.app.helpers import accepted, run_script, sqlalchemy_url
 
 SLOW = "SELECT pg_sleep(20)"
@@ -251,6 +253,56 @@ def test_asyncpg_prepare_cursors_batches_and_copy(proxy):
         await connection.close()
 
     asyncio.run(main())
+
+
+def test_asyncpg_copies_into_a_table_in_autocommit(proxy, postgres, database):
+    postgres.sql("CREATE TABLE t (n float8 CHECK (pg_sleep(n) IS NOT NULL))", database=database)
+
+    async def main():
+        connection = await asyncpg.connect(proxy.url(database=database))
+        with stopped(0.1):
+            await connection.copy_records_to_table("t", records=[[20]], where="true -- all")
+        with stopped():
+            await connection.copy_to_table("t", source=io.BytesIO(b"20"))
+        with postgres.connect(database=database) as holder, holder.transaction():
+            holder.execute("LOCK t")
+            with stopped():  # as asyncpg asks for the columns
+                await connection.copy_records_to_table(
+                    "t", records=[[0]], columns=["n"], timeout=20
+                )
+        for _ in range(5):
+            with deadline_after(17.3):
+                status = await connection.copy_records_to_table(
+                    "t", records=[[0], [-1]], where="n = 0"
+                )
+        assert status == "COPY 1"
+        assert await connection.fetchval("SELECT count(*) FROM t") == 5
+        assert len(await connection.fetch(PREPARED)) <= 3
+        await connection.close()
+
+    asyncio.run(main())
+
+
+def test_asyncpg_warns_of_a_prepared_statement_that_no_deadline_reaches(proxy, caplog):
+    async def main():
+        warn_once.cache_clear()
+        async with connect("sa+asyncpg", proxy, autocommit=True) as driver:
+            for seconds in (30, 17.3):
+                with deadline_after(seconds):
+                    await driver.run("SELECT 1")
+        connection = await asyncpg.connect(proxy.url())
+        statement = await connection.prepare("SELECT 1")
+        await statement.fetch()
+        with deadline_after(30):
+            async with connection.transaction():
+                await statement.fetch()
+            assert not caplog.messages
+            assert [await statement.fetchval() for _ in range(2)] == [1, 1]
+        await connection.close()
+
+    asyncio.run(main())
+    (warning,) = caplog.messages
+    assert "asyncpg's prepare()" in warning
 
 
 def test_pools_connect_check_and_reset_after_the_deadline(proxy):

@@ -7,11 +7,14 @@ from contextvars import ContextVar
 from typing import Any, Final
 
 from pgdeadline.app.chores import chore, in_chore, pool_wait, untagged, untagged_async
+from pgdeadline.app.context import current_deadline
 from pgdeadline.app.hooks import Method, announced, is_announced, may_begin, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, needs, note_hooked
+from pgdeadline.app.misses import warn_once
 from pgdeadline.app.tags import comment, place, with_tags
 
 _OWN_BEGIN: Final = re.compile(r"BEGIN[A-Z ]*;")
+_HAS_LIMIT: Final = re.compile(r"\b(?:deadline|timeout)\s*=", re.IGNORECASE)
 _in_batch: Final = ContextVar("pgdeadline_in_batch", default=False)
 
 
@@ -33,8 +36,8 @@ def install() -> None:
         patch(Connection, "execute", _execute)
         patch(Connection, "_executemany", _execute_many)
         patch(Connection, "_get_statement", _get_statement)
-        patch(Connection, "_copy_in", _copy)
-        patch(Connection, "_copy_out", _copy)
+        patch(Connection, "_format_copy_where", _end_copy_in)
+        patch(Connection, "_copy_out", _copy_out)
         patch(PreparedStatement, "_PreparedStatement__do_execute", _run_prepared)
         for name in ("_bind", "_bind_exec", "_exec"):
             patch(BaseCursor, name, _run_cursor)
@@ -49,7 +52,7 @@ def install() -> None:
 
 
 async def _acquire(original: Method, pool: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only the wait is timed here. To cancel a login would keep a pool from ever growing."""
+    """Only the wait is timed here. A pool whose logins were cancelled might never grow."""
     if pool._queue is not None:
         patch(pool._queue, "get", _wait_for_connection)
     return await original(pool, *args, **kwargs)
@@ -67,7 +70,7 @@ async def _wait_for_connection(original: Method) -> Any:
 
 
 async def _fill_pool(original: Method, holder: Any) -> Any:
-    """`init=` has the deadline of a request that waits for it, not of one that made the pool."""
+    """The pool's `init` gets the deadline of a request that waits, not of one that made it."""
     return await (original(holder) if in_chore() else untagged_async(original, holder))
 
 
@@ -130,7 +133,7 @@ async def _get_statement(
     if options.get("ignore_custom_codec") and not in_chore():
         return await original(connection, query, limit, **options)
     await _announce(connection, query, limit)
-    kept_by_caller = options.get("named", False) is not False or not options.get("use_cache", True)
+    kept_by_caller = not options.get("use_cache", True)  # as by prepare()
     if not kept_by_caller and not connection.is_in_transaction() and (exact := comment()):
         cacheable = connection._stmt_cache_enabled and not _in_batch.get()
         if cacheable and (reusable := reusable_comment()) is not None:
@@ -141,12 +144,28 @@ async def _get_statement(
     return await original(connection, query, limit, **options)
 
 
-async def _copy(original: Method, connection: Any, query: str, *args: Any) -> Any:
+def _end_copy_in(original: Method, connection: Any, where: str | None) -> str:
+    """The last part of each COPY FROM, and all that a hook can reach of copy_records_to_table()."""
+    return f"{comment()}{original(connection, where)}"
+
+
+async def _copy_out(original: Method, connection: Any, query: str, *args: Any) -> Any:
     return await original(connection, with_tags(query), *args)
 
 
 async def _run_prepared(original: Method, statement: Any, *args: Any) -> Any:
-    await _announce(statement._connection, statement._query)
+    connection = statement._connection
+    await _announce(connection, statement._query)
+    # A tagged copy would not do: it gets today's codecs and types, and so may give other results.
+    if (
+        current_deadline() is not None
+        and not connection.is_in_transaction()
+        and not _HAS_LIMIT.search(statement._query)
+    ):
+        warn_once(
+            "In autocommit, a deadline does not reach a statement from asyncpg's prepare(). "
+            "Run it in a transaction, or pass its SQL to the connection's own methods."
+        )
     return await original(statement, *args)
 
 
