@@ -413,6 +413,57 @@ def test_django_hooks_every_alias_and_thread(proxy, postgres, absent):
     assert lines == ["1 Asia/Tokyo QueryCanceled"] * 4
 
 
+DJANGO_COPY = r"""
+import io, sys
+sys.modules["psycopg"] = None
+from django.conf import settings
+from django.db import connection
+from pgdeadline.app import deadline_after, no_deadline
+
+_, host, port, password = sys.argv
+settings.configure(DATABASES={"default": dict(ENGINE="django.db.backends.postgresql",
+    NAME="postgres", USER="postgres", HOST=host, PORT=port, PASSWORD=password)})
+connection.cursor().execute('''CREATE TEMP TABLE "T.""%s" (a text, "B é" text);
+    CREATE TEMP TABLE slow (n float8 CHECK (pg_sleep(n) IS NOT NULL))''')
+ODD = 'T."%s'
+
+def round_trips(cursor):
+    cursor.execute('TRUNCATE "T.""%s"')
+    out, sent = io.StringIO(), []
+    for copy in (
+        lambda: cursor.copy_from(io.StringIO("1\t\\N\n"), ODD, columns=[]),
+        lambda: cursor.copy_from(io.StringIO("é'%\n"), ODD, "'", "%", 2, iter(["B é", b"a"])),
+        lambda: cursor.copy_to(out, ODD),
+        lambda: cursor.copy_to(file=out, table=ODD, sep=",", null="", columns=["B é"]),
+        lambda: cursor.copy_expert(sql="COPY (SELECT '%') TO STDOUT", file=out),
+    ):
+        sent.append((copy(), cursor.rowcount))
+    return out.getvalue(), sent
+
+for connection.force_debug_cursor in (False, True):
+    cursor = connection.cursor()
+    with no_deadline():
+        expected = round_trips(cursor)
+    with deadline_after(30):
+        assert round_trips(cursor) == expected
+    for seconds, copy in (
+        (0.03, lambda: cursor.copy_expert("COPY (SELECT pg_sleep(20)) TO STDOUT", io.StringIO())),
+        (0.03, lambda: cursor.copy_from(io.StringIO("20"), "slow")),
+        (-1, lambda: cursor.copy_to(io.StringIO(), "slow")),
+    ):
+        try:
+            with deadline_after(seconds):
+                copy()
+        except Exception as error:
+            print(type(error).__name__)
+"""
+
+
+def test_django_copies_with_psycopg2(proxy, postgres):
+    lines = run_script(DJANGO_COPY, proxy.host, proxy.port, postgres.password)
+    assert lines == ["QueryCanceled"] * 6
+
+
 TRACED = """
 import sys, psycopg, sqlalchemy
 from opentelemetry import trace

@@ -5,6 +5,7 @@ from typing import Any
 
 from pgdeadline.app.chores import chore, shows_life
 from pgdeadline.app.context import Scope, current_scope, using
+from pgdeadline.app.django import copies
 from pgdeadline.app.hooks import Method, patch
 from pgdeadline.app.libraries import fitting, note_hooked
 from pgdeadline.app.tags import with_tags
@@ -28,6 +29,7 @@ def install() -> None:
             patch(CursorWrapper, "_execute", _execute)
             patch(CursorWrapper, "_executemany", _execute)
             patch(CursorWrapper, "callproc", _callproc)
+            copies.install()
     note_hooked("django.db")
 
 
@@ -73,6 +75,7 @@ def _check_before_use(original: Method, db: Any) -> None:
 
 def _check_between_requests(original: Method, db: Any) -> None:
     """After a 504, Django checks the connection. Waiting for a slot would hold up the worker."""
+    # A deadline that has passed leaves the check only a chore's grace.
     # Without autocommit the check begins a transaction, which would keep the deadline.
     with using(Scope(deadline=0.0) if db.autocommit else None):
         _check_before_use(original, db)
