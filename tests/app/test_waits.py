@@ -131,6 +131,18 @@ def test_sqlalchemy(proxy):
     asyncio.run(greenlet_spawn(use, engine.sync_engine))
 
 
+def test_sqlalchemy_pings_with_psycopg2(proxy):
+    url = sqlalchemy_url(proxy, "psycopg2")
+    engine = create_engine(url, pool_pre_ping=True, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        pid = connection.scalar(text(PID))
+    with no_slot(proxy), engine.connect() as connection:
+        connection.execute(text(PID))
+    with engine.connect() as connection:
+        assert connection.scalar(text(PID)) == pid
+    engine.dispose()
+
+
 DJANGO = """
 import sys, time
 _, host, port, password, absent = sys.argv

@@ -54,6 +54,8 @@ def _hook(dialect: Any) -> None:
         # These run after before_cursor_execute, where tracers add their comments.
         for name in ("do_execute", "do_executemany", "do_execute_no_params"):
             patch(dialect, name, _execute)
+        if dialect.driver == "psycopg2":  # pool_pre_ping runs this on the driver's own cursor
+            type(dialect)._dialect_specific_select_one = property(lambda _: with_tags("SELECT 1"))
 
 
 def _meet(dialect: Any) -> None:
