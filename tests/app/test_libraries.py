@@ -97,7 +97,7 @@ from pgdeadline.app import deadline_after
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 url = sqlalchemy.make_url(sys.argv[1])
-pool = psycopg2.pool.SimpleConnectionPool(1, 1, sys.argv[1])
+pool = psycopg2.pool.ThreadedConnectionPool(1, 1, sys.argv[1])
 with deadline_after(30):
     for driver in ("psycopg2", "pg8000"):
         engine = sqlalchemy.create_engine(url.set(drivername=f"postgresql+{driver}"))

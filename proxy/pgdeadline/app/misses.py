@@ -16,7 +16,8 @@ _WITHOUT_HOOK: Final = ("psycopg2", "pg8000")
 # Where those drivers give out a connection: the module, its class if any, and the function.
 _CONNECTS: Final = (
     ("psycopg2", None, "_connect"),
-    ("psycopg2.pool", "AbstractConnectionPool", "_getconn"),
+    ("psycopg2.pool", "SimpleConnectionPool", "getconn"),
+    ("psycopg2.pool", "ThreadedConnectionPool", "getconn"),
     ("pg8000.core", "CoreConnection", "__init__"),
 )
 _used_directly: Final[set[str]] = set()
@@ -38,7 +39,7 @@ def watch_drivers() -> None:
 
 
 def _note_connection(driver: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    if current_deadline() is not None and not in_chore():  # Django and SQLAlchemy connect in one
+    if current_deadline() is not None and not in_chore():  # the hooks connect in a chore
         _used_directly.add(driver)
     return original(*args, **kwargs)
 
