@@ -50,6 +50,22 @@ def test_tasks_and_their_threads_keep_their_own_deadline():
     assert asyncio.run(main()) == [T + n for n in range(20)]
 
 
+def test_tasks_may_share_a_block():
+    block = deadline_at(T)
+
+    async def request(outer):
+        with deadline_at(outer):
+            with block, block:
+                await asyncio.sleep(0)
+                assert current_deadline() == T
+            return current_deadline()
+
+    async def main():
+        return await asyncio.gather(request(T + 1), request(T + 2))
+
+    assert asyncio.run(main()) == [T + 1, T + 2]
+
+
 def test_another_thread_sees_no_deadline():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()

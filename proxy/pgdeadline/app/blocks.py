@@ -3,12 +3,11 @@
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any, Final, TypeVar, cast
 
-from pgdeadline.app.context import Name, Scope, current_scope, using
+from pgdeadline.app.context import Entries, Name, Scope, current_scope
 from pgdeadline.app.libraries import hook_imported
 from pgdeadline.app.misses import report_misses, watch_drivers
 from pgdeadline.durations import parse_duration
@@ -25,15 +24,19 @@ class Block:
 
     def __init__(self, scope: Callable[[str | None], Scope | None]) -> None:
         self._scope = scope  # given the function's name, if there is one
-        self._entered: list[AbstractContextManager[None]] = []
+        self._entries = Entries()
 
     def __enter__(self) -> None:
-        inside = _inside(self._scope(None))
-        inside.__enter__()
-        self._entered.append(inside)
+        scope = self._scope(None)
+        hook_imported()
+        watch_drivers()
+        self._entries.enter(scope)
 
     def __exit__(self, *_: object) -> None:
-        self._entered.pop().__exit__(None, None, None)
+        has_scope = current_scope() is not None
+        self._entries.leave()
+        if has_scope:
+            report_misses()
 
     def __call__(self, function: Function) -> Function:
         named = function if hasattr(function, "__qualname__") else type(function)
@@ -60,16 +63,8 @@ class Block:
         return cast(Function, call_async if inspect.iscoroutinefunction(function) else call)
 
 
-@contextmanager
-def _inside(scope: Scope | None) -> Iterator[None]:
-    hook_imported()
-    watch_drivers()
-    try:
-        with using(scope):
-            yield
-    finally:
-        if scope is not None:
-            report_misses()
+def _inside(scope: Scope | None) -> Block:
+    return Block(lambda _: scope)
 
 
 async def _await_inside(scope: Scope | None, work: Awaitable[Any]) -> Any:

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
@@ -51,6 +51,24 @@ def current_deadline() -> float | None:
     """The deadline in force as Unix time in seconds, or None."""
     scope = _scope.get()
     return scope.deadline if scope else None
+
+
+class Entries:
+    """The scopes in force from one block, which several tasks and threads may be in at once."""
+
+    def __init__(self) -> None:
+        self._tokens: list[Token[Scope | None]] = []
+
+    def enter(self, scope: Scope | None) -> None:
+        self._tokens.append(_scope.set(scope))
+
+    def leave(self) -> None:
+        for token in self._tokens[::-1]:
+            with suppress(ValueError, RuntimeError):  # another context's, unused or just used
+                _scope.reset(token)
+                self._tokens.remove(token)
+                return
+        raise RuntimeError("a deadline's block must end in the task or thread that entered it")
 
 
 @contextmanager
