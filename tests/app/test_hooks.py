@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import json
+import math
 import time
 
 import asyncpg
@@ -200,6 +201,14 @@ def test_the_proxy_logs_the_trace_that_the_service_started(proxy, wait_until, na
     trace = asyncio.run(main())
     (line, *_) = wait_until(lambda: [line for line in proxy.log().splitlines() if trace in line])
     assert json.loads(line)["trace_id"] == trace
+
+
+@pytest.mark.parametrize("flags", ["00", "01"])
+def test_a_callers_sampled_trace_bypasses_the_cache_too(proxy, flags):
+    traceparent = f"00-{'a' * 32}-{'b' * 16}-{flags}"
+    with proxy.connect() as connection, deadline_after(math.inf, traceparent=traceparent):
+        (query,) = connection.execute("SELECT current_query()", prepare=True).fetchone()
+    assert (traceparent in query) == (flags == "01")
 
 
 @pytest.mark.parametrize("autocommit", [False, True])

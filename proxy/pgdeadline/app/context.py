@@ -7,6 +7,8 @@ from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
+from pgdeadline.app.tracing import active_traceparent
+
 # A framework knows its pattern only after routing, so a name may be asked for late.
 Name: TypeAlias = str | Callable[[], str | None] | None
 
@@ -28,6 +30,9 @@ class Scope:
             if name := resolve(route):
                 return name
         return None
+
+    def trace(self) -> str | None:
+        return resolve(self.traceparent) or active_traceparent()
 
     def due(self) -> float | None:
         """When work that starts now must end."""

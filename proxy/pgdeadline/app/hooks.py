@@ -46,7 +46,7 @@ def reusable_comment() -> str | None:
     scope = current_scope()
     if scope is None:
         return ""
-    if is_sampled():
+    if is_sampled(scope.trace()):
         return None
     if (due := scope.due()) is None:
         return write(route=scope.route())

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
 from pgdeadline.alphabet import safe
-from pgdeadline.app.context import current_scope, resolve
-from pgdeadline.app.tracing import active_traceparent
+from pgdeadline.app.context import current_scope
 
 if TYPE_CHECKING:
     from psycopg.sql import Composable
@@ -38,7 +37,7 @@ def comment() -> str:
         deadline=due and int(due * 1000),
         route=scope.route(),
         request_id=scope.request_id,
-        traceparent=resolve(scope.traceparent) or active_traceparent(),
+        traceparent=scope.trace(),
     )
 
 
