@@ -62,6 +62,7 @@ def test_any_route_is_harmless_and_distinct(one, other):
         "EXPLAIN (ANALYZE, COSTS off) /*+ SeqScan(t) */@ SELECT 1",
         "select /*+SeqScan(t)*/@ 1",
         "/*NO LOAD BALANCE*/@ SELECT 1",
+        "/*no load balance*/@ SELECT 1",
         "@SELECT '/*+ data */'",
         "@SELECT $$ /*+ data */ $$",
         "@-- /*+ prose */\nSELECT 1",

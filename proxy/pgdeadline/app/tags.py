@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from psycopg.sql import Composable
 
 # Comments that lose their effect behind ours. Before Postgres 17, pg_hint_plan reads a hint only
-# if nothing but these characters precede it. Pgpool reads /*NO LOAD BALANCE*/ only at the start.
-_FIRST: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/|/\*[A-Z ]++\*/"
+# if nothing but these characters precede it. Pgpool reads its own only at the start.
+_HINT: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/"
+_PGPOOL: Final = r"(?i:/\*(?:NO LOAD BALANCE|(?:NO |FORCE )QUERY CACHE|(?:NO )?INSERT LOCK)\*/)"
+_FIRST: Final = f"{_HINT}|{_PGPOOL}"
 _FIRST_IN_TEXT: Final = re.compile(_FIRST, re.ASCII)
 _FIRST_IN_BYTES: Final = re.compile(_FIRST.encode())
 
