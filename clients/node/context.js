@@ -77,7 +77,7 @@ function job(millis, work, { route = callable(work).name } = {}) {
   return Object.defineProperties(run, { length: { value: work.length }, name: { value: work.name } })
 }
 
-/** Binds a callback to the current scope, even to none, and trace. Anything else comes back as it is. */
+/** Binds a callback to the current async context, which holds the scope and the trace. Other values pass through. */
 function keepContext(callback) {
   if (typeof callback !== 'function') return callback
   const resource = new AsyncResource('pgdeadline')

@@ -23,7 +23,8 @@ function hookDrizzle(db) {
 }
 
 // Drizzle never releases a client whose BEGIN fails, as it does once the deadline has passed. A few
-// late requests would empty the pool for good. So it is lent a client, which it then leaves to us.
+// late requests would empty the pool for good. So we take and release the client, and give Drizzle
+// a session on that client instead of the pool.
 function hookSession(session) {
   const pool = session.client
   hookPool(pool)
@@ -40,7 +41,7 @@ function hookSession(session) {
   }
 }
 
-/** With only the pool to go by, the best cure is a BEGIN that cannot expire. What follows has the deadline. */
+/** If only the pool is instrumented, Drizzle's BEGIN goes without tags, so that it cannot expire and leak the client. */
 function watchForDrizzle(pool) {
   const isDrizzlesBegin = (config) => config?.types && /^begin(?: |$)/.test(config.text)
   pool.on('acquire', (client) => {

@@ -24,7 +24,8 @@ function submitBehindTags(client, query, tags, submit) {
     connection.execute({}, more)
   }
   const parse = (...args) => {
-    // A Parse can wait for a lock. But in a pipeline, other requests already count on its success.
+    // The tags go ahead of the Parse, which can wait for a lock. In a pipeline they go behind it,
+    // since later queries of that name are already sent and would fail if it timed out.
     if (client.pipeline) parsedFirst = true
     else sendTags()
     connection.parse(...args)

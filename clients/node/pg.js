@@ -64,7 +64,7 @@ function copy(config, tag) {
   return Object.create(Object.getPrototypeOf(config), fields)
 }
 
-/** Makes the pg.Query that `client.query` would, to have a say in how it is sent. */
+/** Makes the pg.Query that `client.query` would, so that its `submit` can send the tags first. */
 function queryNamed(client, send, config, rest) {
   const query = tagOnSubmit(client, new client.constructor.Query(config, ...rest))
   query.query_timeout = config.query_timeout

@@ -77,7 +77,7 @@ function scopeId() {
   return scopeIds.get(scope)
 }
 
-/** A pool cannot tell whose queries Prisma has joined. The adapter gives itself away by its listener. */
+/** Warns if Prisma uses a pool that was instrumented without it. Its adapter is known by the listener that it adds. */
 function watchForPrisma(pool) {
   pool.on('newListener', (event, listener) => {
     if (event !== 'error' || listener.name !== 'onIdleClientError' || hooked.has(pool)) return
