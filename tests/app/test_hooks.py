@@ -440,7 +440,7 @@ def round_trips(cursor):
     cursor.execute('TRUNCATE "T.""%s"')
     out, sent = io.StringIO(), []
     for copy in (
-        lambda: cursor.copy_from(io.StringIO("1\t\\N\n"), ODD, columns=[]),
+        lambda: cursor.copy_from(io.StringIO("1\t\\N\n"), ODD),
         lambda: cursor.copy_from(io.StringIO("é'%\n"), ODD, "'", "%", 2, iter(["B é", b"a"])),
         lambda: cursor.copy_to(out, ODD),
         lambda: cursor.copy_to(file=out, table=ODD, sep=",", null="", columns=["B é"]),

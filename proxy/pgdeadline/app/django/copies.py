@@ -76,9 +76,9 @@ def _statement(
             return text
         return '"' + text.replace('"', '""') + '"'
 
-    names = "" if columns is None else ",".join(map(quoted, columns))
+    names = "" if columns is None else f"({','.join(map(quoted, columns))})"
     options = cursor.mogrify("DELIMITER AS %s NULL AS %s", [sep, null]).decode()
-    return f"COPY {quoted(table)}{names and f'({names})'} {direction} WITH {options}"
+    return f"COPY {quoted(table)}{names} {direction} WITH {options}"
 
 
 _HOOKS: Final[dict[str, Method]] = {
