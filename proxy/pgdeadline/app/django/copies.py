@@ -70,15 +70,14 @@ def _copy_to(
 def _statement(
     cursor: Any, table: str, columns: Iterable[Any] | None, direction: str, sep: str, null: str
 ) -> str:
-    def quoted(name: str | bytes) -> str:
-        text = name.decode() if isinstance(name, bytes) else name
-        if cursor.db.Database.__version__.startswith("2.8"):  # whose callers quote names themselves
-            return text
-        return '"' + text.replace('"', '""') + '"'
-
-    names = "" if columns is None else f"({','.join(map(quoted, columns))})"
+    names = "" if columns is None else f"({','.join(map(_quoted, columns))})"
     options = cursor.mogrify("DELIMITER AS %s NULL AS %s", [sep, null]).decode()
-    return f"COPY {quoted(table)}{names} {direction} WITH {options}"
+    return f"COPY {_quoted(table)}{names} {direction} WITH {options}"
+
+
+def _quoted(name: str | bytes) -> str:
+    text = name.decode() if isinstance(name, bytes) else name
+    return '"' + text.replace('"', '""') + '"'
 
 
 _HOOKS: Final[dict[str, Method]] = {
