@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import io
 import json
+import math
 import time
 
 import asyncpg
@@ -18,6 +20,7 @@ from pgdeadline.app import deadline_after
 from pgdeadline.app import psycopg as psycopg_hook
 from pgdeadline.app import sqlalchemy as sqlalchemy_hook
 from pgdeadline.app.hooks import announced
+from pgdeadline.app.misses import warn_once
 from tests.app.helpers import accepted, run_script, sqlalchemy_url
 
 SLOW = "SELECT pg_sleep(20)"
@@ -200,6 +203,14 @@ def test_the_proxy_logs_the_trace_that_the_service_started(proxy, wait_until, na
     assert json.loads(line)["trace_id"] == trace
 
 
+@pytest.mark.parametrize("flags", ["00", "01"])
+def test_a_callers_sampled_trace_bypasses_the_cache_too(proxy, flags):
+    traceparent = f"00-{'a' * 32}-{'b' * 16}-{flags}"
+    with proxy.connect() as connection, deadline_after(math.inf, traceparent=traceparent):
+        (query,) = connection.execute("SELECT current_query()", prepare=True).fetchone()
+    assert (traceparent in query) == (flags == "01")
+
+
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_psycopg_pipelines_cursors_and_copy(proxy, autocommit):
     def pipeline():
@@ -251,6 +262,56 @@ def test_asyncpg_prepare_cursors_batches_and_copy(proxy):
         await connection.close()
 
     asyncio.run(main())
+
+
+def test_asyncpg_copies_into_a_table_in_autocommit(proxy, postgres, database):
+    postgres.sql("CREATE TABLE t (n float8 CHECK (pg_sleep(n) IS NOT NULL))", database=database)
+
+    async def main():
+        connection = await asyncpg.connect(proxy.url(database=database))
+        with stopped(0.1):
+            await connection.copy_records_to_table("t", records=[[20]], where="true -- all")
+        with stopped():
+            await connection.copy_to_table("t", source=io.BytesIO(b"20"))
+        with postgres.connect(database=database) as holder, holder.transaction():
+            holder.execute("LOCK t")
+            with stopped():  # as asyncpg asks for the columns
+                await connection.copy_records_to_table(
+                    "t", records=[[0]], columns=["n"], timeout=20
+                )
+        for _ in range(5):
+            with deadline_after(17.3):
+                status = await connection.copy_records_to_table(
+                    "t", records=[[0], [-1]], where="n = 0"
+                )
+        assert status == "COPY 1"
+        assert await connection.fetchval("SELECT count(*) FROM t") == 5
+        assert len(await connection.fetch(PREPARED)) <= 3
+        await connection.close()
+
+    asyncio.run(main())
+
+
+def test_asyncpg_warns_of_a_prepared_statement_that_no_deadline_reaches(proxy, caplog):
+    async def main():
+        warn_once.cache_clear()
+        async with connect("sa+asyncpg", proxy, autocommit=True) as driver:
+            for seconds in (30, 17.3):
+                with deadline_after(seconds):
+                    await driver.run("SELECT 1")
+        connection = await asyncpg.connect(proxy.url())
+        statement = await connection.prepare("SELECT 1")
+        await statement.fetch()
+        with deadline_after(30):
+            async with connection.transaction():
+                await statement.fetch()
+            assert not caplog.messages
+            assert [await statement.fetchval() for _ in range(2)] == [1, 1]
+        await connection.close()
+
+    asyncio.run(main())
+    (warning,) = caplog.messages
+    assert "asyncpg's prepare()" in warning
 
 
 def test_pools_connect_check_and_reset_after_the_deadline(proxy):
@@ -359,6 +420,57 @@ threading.Thread(target=request, args=["other"]).start()
 def test_django_hooks_every_alias_and_thread(proxy, postgres, absent):
     lines = run_script(DJANGO, proxy.host, proxy.port, postgres.password, absent)
     assert lines == ["1 Asia/Tokyo QueryCanceled"] * 4
+
+
+DJANGO_COPY = r"""
+import io, sys
+sys.modules["psycopg"] = None
+from django.conf import settings
+from django.db import connection
+from pgdeadline.app import deadline_after, no_deadline
+
+_, host, port, password = sys.argv
+settings.configure(DATABASES={"default": dict(ENGINE="django.db.backends.postgresql",
+    NAME="postgres", USER="postgres", HOST=host, PORT=port, PASSWORD=password)})
+connection.cursor().execute('''CREATE TEMP TABLE "T.""%s" (a text, "B é" text);
+    CREATE TEMP TABLE slow (n float8 CHECK (pg_sleep(n) IS NOT NULL))''')
+ODD = 'T."%s'
+
+def round_trips(cursor):
+    cursor.execute('TRUNCATE "T.""%s"')
+    out, sent = io.StringIO(), []
+    for copy in (
+        lambda: cursor.copy_from(io.StringIO("1\t\\N\n"), ODD),
+        lambda: cursor.copy_from(io.StringIO("é'%\n"), ODD, "'", "%", 2, iter(["B é", b"a"])),
+        lambda: cursor.copy_to(out, ODD),
+        lambda: cursor.copy_to(file=out, table=ODD, sep=",", null="", columns=["B é"]),
+        lambda: cursor.copy_expert(sql="COPY (SELECT '%') TO STDOUT", file=out),
+    ):
+        sent.append((copy(), cursor.rowcount))
+    return out.getvalue(), sent
+
+for connection.force_debug_cursor in (False, True):
+    cursor = connection.cursor()
+    with no_deadline():
+        expected = round_trips(cursor)
+    with deadline_after(30):
+        assert round_trips(cursor) == expected
+    for seconds, copy in (
+        (0.03, lambda: cursor.copy_expert("COPY (SELECT pg_sleep(20)) TO STDOUT", io.StringIO())),
+        (0.03, lambda: cursor.copy_from(io.StringIO("20"), "slow")),
+        (-1, lambda: cursor.copy_to(io.StringIO(), "slow")),
+    ):
+        try:
+            with deadline_after(seconds):
+                copy()
+        except Exception as error:
+            print(type(error).__name__)
+"""
+
+
+def test_django_copies_with_psycopg2(proxy, postgres):
+    lines = run_script(DJANGO_COPY, proxy.host, proxy.port, postgres.password)
+    assert lines == ["QueryCanceled"] * 6
 
 
 TRACED = """

@@ -14,23 +14,17 @@ from sqlalchemy.util import greenlet_spawn
 
 from pgdeadline.app import current_deadline, deadline_after
 from pgdeadline.app.errors import TIMED_OUT, answer_for
-from tests.app.helpers import run_script, sqlalchemy_url
-from tests.support.postgres import VERSIONS
-from tests.support.proxy import Proxy
+from tests.app.helpers import on_one_version, proxy_with, run_script, sqlalchemy_url
+
+pytestmark = on_one_version
 
 PID = "SELECT pg_backend_pid()"
 
 
 @pytest.fixture(scope="module")
-def postgres(shared_postgres):
-    return shared_postgres(VERSIONS[0])
-
-
-@pytest.fixture(scope="module")
 def proxy(postgres, tmp_path_factory):
-    policies = tmp_path_factory.mktemp("policies")
-    (policies / "default.toml").write_text('[limits]\nconcurrency = 1\nqueue_timeout = "20s"')
-    with Proxy(postgres, "--policies", policies) as proxy:
+    policy = '[limits]\nconcurrency = 1\nqueue_timeout = "20s"'
+    with proxy_with(policy, postgres, tmp_path_factory) as proxy:
         yield proxy
 
 
@@ -135,6 +129,18 @@ def test_sqlalchemy(proxy):
     use(create_engine(sqlalchemy_url(proxy, "psycopg"), **options))
     engine = create_async_engine(sqlalchemy_url(proxy, "asyncpg"), **options)
     asyncio.run(greenlet_spawn(use, engine.sync_engine))
+
+
+def test_sqlalchemy_pings_with_psycopg2(proxy):
+    url = sqlalchemy_url(proxy, "psycopg2")
+    engine = create_engine(url, pool_pre_ping=True, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        pid = connection.scalar(text(PID))
+    with no_slot(proxy), engine.connect() as connection:
+        connection.execute(text(PID))
+    with engine.connect() as connection:
+        assert connection.scalar(text(PID)) == pid
+    engine.dispose()
 
 
 DJANGO = """

@@ -7,7 +7,7 @@ from weakref import WeakSet
 from pgdeadline.app.chores import chore, patience, pool_wait, shows_life
 from pgdeadline.app.hooks import Method, patch, reusable_comment
 from pgdeadline.app.libraries import fitting, logging_misfit, needs, note_hooked
-from pgdeadline.app.tags import comment, place, tag
+from pgdeadline.app.tags import comment, place, with_tags
 
 with fitting("sqlalchemy"):
     from sqlalchemy import Connection, Engine, exc
@@ -54,6 +54,8 @@ def _hook(dialect: Any) -> None:
         # These run after before_cursor_execute, where tracers add their comments.
         for name in ("do_execute", "do_executemany", "do_execute_no_params"):
             patch(dialect, name, _execute)
+        if dialect.driver == "psycopg2":  # pool_pre_ping runs this on the driver's own cursor
+            type(dialect)._dialect_specific_select_one = property(lambda _: with_tags("SELECT 1"))
 
 
 def _meet(dialect: Any) -> None:
@@ -96,7 +98,7 @@ def _ping(original: Method, *args: Any) -> Any:
 
 
 def _execute(original: Method, cursor: Any, statement: str, *args: Any, **kwargs: Any) -> Any:
-    return original(cursor, tag(statement), *args, **kwargs)
+    return original(cursor, with_tags(statement), *args, **kwargs)
 
 
 async def _prepare(original: Method, adapter: Any, statement: str, *args: Any) -> Any:

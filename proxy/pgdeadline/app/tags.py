@@ -2,22 +2,25 @@
 
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, AnyStr, Final, overload
 
 from pgdeadline.alphabet import safe
-from pgdeadline.app.context import current_scope, resolve
-from pgdeadline.app.libraries import note_hooked
-from pgdeadline.app.tracing import active_traceparent
+from pgdeadline.app.context import current_scope
 
 if TYPE_CHECKING:
     from psycopg.sql import Composable
 
 # Comments that lose their effect behind ours. Before Postgres 17, pg_hint_plan reads a hint only
-# if nothing but these characters precede it. Pgpool reads /*NO LOAD BALANCE*/ only at the start.
-_FIRST: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/|/\*[A-Z ]++\*/"
+# if nothing but these characters precede it. Pgpool reads its own only at the start.
+_HINT: Final = r"[\w\s,()\[\]]*+/\*\+(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/"
+_PGPOOL: Final = r"(?i:/\*(?:NO LOAD BALANCE|(?:NO |FORCE )QUERY CACHE|(?:NO )?INSERT LOCK)\*/)"
+_FIRST: Final = f"{_HINT}|{_PGPOOL}"
 _FIRST_IN_TEXT: Final = re.compile(_FIRST, re.ASCII)
 _FIRST_IN_BYTES: Final = re.compile(_FIRST.encode())
+
+tagged_by_hand: Final = threading.Event()  # set once the app has called tag()
 
 
 def write(**tags: object) -> str:
@@ -36,7 +39,7 @@ def comment() -> str:
         deadline=due and int(due * 1000),
         route=scope.route(),
         request_id=scope.request_id,
-        traceparent=resolve(scope.traceparent) or active_traceparent(),
+        traceparent=scope.trace(),
     )
 
 
@@ -80,7 +83,12 @@ def tag(sql: bytes) -> bytes: ...
 def tag(sql: "Composable") -> "Composable": ...
 def tag(sql: object) -> object:
     """`sql` with the current tags, or unchanged if there are none."""
-    note_hooked("tag")
+    tagged_by_hand.set()
+    return with_tags(sql)
+
+
+def with_tags(sql: object) -> Any:
+    """The hooks' `tag`, which does not count as the app's own."""
     prefix = comment()
     if not prefix:
         return sql
