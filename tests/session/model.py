@@ -229,6 +229,8 @@ class Postgres:
             text = self._named(self.statements, second, "26000")
             if first and first in self.portals:
                 raise Failure("42P03")
+            if not parameters(body):  # a Query in the guise of extended messages
+                self._request = number_of(text) or self._request
             for number, value in enumerate(parameters(body), 1):
                 if value.isdigit() and "set_config" not in text:
                     self._request = int(value)
@@ -440,8 +442,10 @@ class Postgres:
             name = sql.split()[1]
             return [self._show(name) if name in self.session else CHARACTERISTICS.get(name, "off")]
         if "has_function_privilege" in sql:
-            identity = [str(self.pid), "1", "2", str(CLIENT_PORT)] if self.pid else []
+            identity = [str(self.pid), "1", "2", str(CLIENT_PORT), "t"] if self.pid else []
             return ["t" if self.may_call else "f", *identity]
+        if "prosrc" in sql and "set_config(" not in sql:
+            return [None]  # no function saves a limit
         if not self.may_call:
             raise Failure("42501")
         values = []

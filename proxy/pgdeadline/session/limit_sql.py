@@ -77,10 +77,10 @@ MAY_CALL: Final = Sql(
 # A function that names the limit, reads a setting and sets one. Those of Postgres itself do not.
 FIND_SAVER: Final = Sql(
     (
-        b"SELECT(SELECT proname FROM pg_catalog.pg_proc WHERE oid>=16384"
+        b"SELECT (SELECT proname FROM pg_catalog.pg_proc WHERE oid>=16384"
         b" AND prosrc~*'statement_timeout' AND prosrc~*'current_setting|pg_settings|show'"
-        b" AND prosrc~*'set_config|update[^;]*pg_settings|execute[^;]*set' ORDER BY oid LIMIT 1)"
-        + _NO_PLAIN_READ,
+        b" AND prosrc~*'set_config|(set|session) +statement_timeout|update +[a-z_.]*pg_settings'"
+        b" ORDER BY oid LIMIT 1)" + _NO_PLAIN_READ,
     )
 )
 
