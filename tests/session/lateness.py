@@ -86,7 +86,16 @@ class Lateness:
             and request.executes
             and request.kinds != "E"  # its Bind may have started the session's own timer
             and not (self.ignores_flush() and allowance.earlier_in_batch)
+            and (request.kinds != "Q" or self.may_wrap(request) or self.may_extend(allowance))
         )
+
+    def may_wrap(self, request):
+        replies = zip(self.rig.replies, self.rig.reply_times, strict=True)
+        in_block = (at for reply, at in replies if reply == ("Z", b"T"))
+        return self.rig.pooler is None or next(in_block, inf) <= request.sent
+
+    def may_extend(self, allowance):
+        return self.rig.server.may_call and not allowance.earlier_in_batch
 
     def bound(self, allowance, end):
         """When the request must be over, and its client told."""
