@@ -1,29 +1,45 @@
-"""The examples of deployment.md, tls.md and settings.md, with loopback for their addresses."""
+"""The examples of deployment.md, rollout.md, settings.md and tls.md, with loopback addresses."""
 
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import httpx
 import psycopg
 import pytest
 import yaml
 
 from pgdeadline.cli.main import main
 from pgdeadline.cli.scratch.system import clean_env, free_port
-from pgdeadline.cli.settings import load_settings, load_value
+from pgdeadline.cli.settings import SETTINGS, load_settings, load_value
+from tests.deploy import dockerfile
+from tests.manual.helpers import ROOT, Started, block, shell
+from tests.operate.helpers import query_of
 from tests.support.tls import Pair
+from tests.support.wait import wait_until
 
-ROOT = Path(__file__).parents[2]
 ENCRYPTED = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+DJANGO_SETTINGS = """
+import os, psycopg
+login = psycopg.conninfo.conninfo_to_dict(os.environ["DATABASE_URL"])
+DATABASES["default"] = {
+    "ENGINE": "django.db.backends.postgresql", "NAME": login.pop("dbname"), "OPTIONS": login
+}
+"""
+DJANGO_URLS = """
+from django.db import connection
+from django.http import HttpResponse
 
+def run(request):
+    with connection.cursor() as cursor:
+        cursor.execute(request.GET["sql"])
+        return HttpResponse(cursor.fetchone()[0])
 
-def block(page, word):
-    """The page's one code block that has this word, with continued lines joined."""
-    blocks = re.findall(r"(?ms)^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text())
-    (found,) = [each for each in blocks if word in each]
-    return found.replace("\\\n", "")
+urlpatterns.append(path("", run))
+"""
 
 
 @pytest.fixture
@@ -58,6 +74,18 @@ def test_the_settings_file(server, tmp_path):
     assert config.upstream.sslrootcert == str(tmp_path / "ca.pem")
 
 
+def test_a_proxy_serves_with_the_settings_file(server, tmp_path):
+    settings = block("settings.md", "connect_timeout")
+    ours = f"127.0.0.1:{server.port}"
+    (tmp_path / "pgdeadline.toml").write_text(settings.replace("db.example.com:5432", ours))
+    command = "pgdeadline serve --config pgdeadline.toml --listen 127.0.0.1:0"
+    with (
+        Started(command, tmp_path, r"DATABASE_URL=.*:(\d+).*\n") as proxy,
+        psycopg.connect(server.url("scram_user"), port=proxy.port) as client,
+    ):
+        assert client.execute(ENCRYPTED).fetchone() == (True,)
+
+
 def test_each_form_of_the_upstream(tmp_path):
     table = (ROOT / "docs/settings.md").read_text().split("| Form |")[1].split("\n\n")[0]
     services = tmp_path / "services"
@@ -69,6 +97,27 @@ def test_each_form_of_the_upstream(tmp_path):
     del hosts[3]  # the local server, whose folder depends on the machine
     names = [",".join(host.address.host for host in each) for each in hosts]
     assert names == ["db.example.com", "::1", "/run/postgresql", "a,b", *["db.example.com"] * 2]
+
+
+def test_run_puts_djangos_own_server_behind_the_proxy(server, tmp_path):
+    assert shell("python -m django startproject shop .", tmp_path).returncode == 0
+    for name, more in {"shop/settings.py": DJANGO_SETTINGS, "shop/urls.py": DJANGO_URLS}.items():
+        (tmp_path / name).write_text((tmp_path / name).read_text() + more)
+    command = f"{block('settings.md', 'runserver').splitlines()[0]} {free_port()}"
+    env = {"DATABASE_URL": server.url(), "PYTHONUNBUFFERED": "1"}
+    with Started(command, tmp_path, r"http://127.0.0.1:(\d+)/", **env) as app:
+
+        def get(sql):
+            url = f"http://127.0.0.1:{app.port}/"
+            return httpx.get(url, params={"sql": sql}, timeout=20, trust_env=False)
+
+        assert get("SELECT inet_server_port()").text == str(server.port)
+        late = get("SELECT pg_sleep(5) /*timeout='10ms'*/")
+        assert late.status_code == 500 and "pgdeadline: the budget of 10ms" in late.text
+        assert app.stop() == 0, app.log()
+        # The server is a child of the reloader, and must not outlive it.
+        with pytest.raises(httpx.TransportError):
+            wait_until(lambda: get("SELECT 1") is None)
 
 
 def test_run_gives_psql_the_new_url(server):
@@ -92,6 +141,20 @@ def test_tls_on_both_sides(server, serve, tmp_path):
         proxy.connect("scram_user", sslmode="disable")
 
 
+def test_a_rollout_enforces_one_query_and_observes_the_rest(server, serve, tmp_path):
+    enforced, observed = "SELECT pg_sleep(5)", "SELECT pg_sleep(0.1), 1 /*timeout='10ms'*/"
+    policy = block("rollout.md", "[match]").replace('"shop"', '"scram_user"')
+    policy += block("rollout.md", "[queries.").replace("3f9a1c07b2e4", query_of(enforced))
+    (tmp_path / "tenants").mkdir()
+    (tmp_path / "tenants/shop.toml").write_text(policy)
+    ours = f"scram_user@127.0.0.1:{server.port}/postgres"
+    proxy = serve(block("rollout.md", "pgdeadline serve").replace("shop@db.example.com/shop", ours))
+    with proxy.connect("scram_user") as client:
+        assert client.execute(observed).fetchone()[1] == 1
+        with pytest.raises(psycopg.errors.QueryCanceled, match=r'budget of 50ms.*tenant "shop"'):
+            client.execute(enforced)
+
+
 def test_failover_passes_over_a_dead_host(server, serve):
     command = block("deployment.md", "target_session_attrs")
     for printed, ours in {
@@ -113,6 +176,24 @@ def test_the_container_gets_valid_settings_and_time_to_drain(monkeypatch, capsys
     assert main(["check", "--policies", str(ROOT / folder)]) == 0, capsys.readouterr().err
     patience = int(re.search(r"--stop-timeout (\d+)", command)[1])
     assert patience >= load_value("drain_timeout", {}, env) + 10
+
+
+def test_the_docker_commands_fit_the_dockerfile():
+    build, run = map(shlex.split, block("deployment.md", "docker run").splitlines())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert build == ["docker", "build", "--tag", run[-1], "."]
+    assert run[-1] == f"pgdeadline:{version}"
+
+    def given(flag):
+        return [run[at + 1] for at, word in enumerate(run) if word == flag]
+
+    env = dict(pair.split("=", 1) for pair in given("--env"))
+    assert set(env) <= {each.variable for each in SETTINGS}
+    listen = load_value("listen", {}, dockerfile.environment() | env)
+    [port] = [each.rpartition(":")[2] for each in given("--publish")]
+    assert (listen.host, listen.port) == ("0.0.0.0", int(port))
+    assert port in dockerfile.stages()[-1]["EXPOSE"][0].split()
+    assert given("--tmpfs") == ["/tmp"]  # for the token's file
 
 
 def test_the_fleets_commented_lines_reach_every_pod():

@@ -1,47 +1,23 @@
-"""The examples of the README, protect.md, incidents.md and commands.md, as printed.
+"""The examples of the README and commands.md, and the files and SQL of incidents.md, as printed.
 
-Addresses and logins are replaced, and Python does the work of jq and curl.
-tests/operate/test_incident.py plays the incident itself.
+Addresses and logins are replaced.
 """
 
 import json
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import psycopg
 import pytest
 
 from pgdeadline.cli import views
 from pgdeadline.cli.main import main
-from pgdeadline.cli.scratch.system import clean_env
 from pgdeadline.sql.dialects import dialect
 from pgdeadline.sql.fingerprint import fingerprint_of
+from tests.manual.helpers import ROOT, blocks, path_with, shell
 from tests.operate.commands import address_of
 from tests.operate.helpers import TOKEN, Operated, query_of
 from tests.support.postgres import VERSIONS
-
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
-
-
-def shell(script, folder=None, **env):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return subprocess.run(
-        ["sh", "-ec", f'pgdeadline() {{ python -m pgdeadline "$@"; }}\n{script}'],
-        env=clean_env() | {"PATH": path} | env,
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=60,
-        check=False,
-    )
 
 
 @pytest.fixture
@@ -77,12 +53,6 @@ def test_the_readme_s_role_settings_are_valid(server):
         assert len(found.fetchone()[0]) == 2
 
 
-@pytest.mark.parametrize("page", ["docs/protect.md", "docs/incidents.md"])
-def test_serve_takes_the_flags(page):
-    [line] = [each for each in blocks(page, "sh") if each.startswith("pgdeadline serve")]
-    assert main(["check", *shlex.split(line)[2:], "--upstream", "postgresql://localhost/shop"]) == 0
-
-
 def test_the_statements_share_the_fingerprint_shown():
     [statements] = blocks("docs/incidents.md", "sql")
     found = [fingerprint_of(s.encode(), dialect("UTF8", True)) for s in statements.splitlines()]
@@ -90,7 +60,7 @@ def test_the_statements_share_the_fingerprint_shown():
     assert f"`{found[0].text}`" in (ROOT / "docs/incidents.md").read_text()
 
 
-def test_the_policies_and_commands_work(server, servers, tmp_path, monkeypatch, capsys):
+def test_the_policies_and_commands_work(server, servers, tmp_path):
     policy = "".join(blocks("docs/incidents.md", "toml"))
     policy = policy.replace("a211e8f914a3", query_of("SELECT 1"))
     proxy = Operated(server, tmp_path / "policies", policy, {}, "--monitor", server.url())
@@ -100,21 +70,16 @@ def test_the_policies_and_commands_work(server, servers, tmp_path, monkeypatch, 
         with pytest.raises(psycopg.errors.InsufficientResources):
             connection.execute("SELECT 1")
 
-    monkeypatch.setenv("PGDEADLINE_METRICS", address_of(proxy))
-    monkeypatch.setenv("PGDEADLINE_ADMIN_TOKEN", TOKEN)
-    script = "".join(blocks("docs/commands.md", "sh"))
+    env = {"PGDEADLINE_METRICS": address_of(proxy), "PGDEADLINE_ADMIN_TOKEN": TOKEN}
+    script = "".join(blocks("docs/commands.md", "sh")).replace("\\\n", "")
     script = re.sub(r"10\.0\.0\.\d+(:\d+)?", address_of(proxy), script)
-    said = []
-    for words in re.findall(r"(?m)^pgdeadline ([^|\n]+)", script):
-        assert main(shlex.split(words)) == 0
-        said.append(capsys.readouterr().out)
-    table, rows, by_query, by_route, from_list = said
-    costliest = json.loads(rows)[0]["query"]
+    done = [shell(line, PATH=path_with("curl", "jq"), **env) for line in script.splitlines()]
+    assert not any(each.returncode for each in done), done
+    table, costliest, by_query, by_route, from_list, body = (each.stdout.strip() for each in done)
     assert costliest == query_of("SELECT pg_sleep(1)") and costliest in table
     assert "stopped 0, refuses new ones for 15min" in by_query and "stopped 0" in by_route
     assert "Refused for 15min more: --query a211e8f914a3" in from_list
-    status, body = proxy.post(re.search(r"(/cancel\?.*)'", script)[1])
-    assert (status, json.loads(body)) == (200, {"stopped": 0, "pipelined": 0})
+    assert json.loads(body) == {"stopped": 0, "pipelined": 0}
 
 
 @pytest.mark.parametrize(
