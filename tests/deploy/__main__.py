@@ -1,6 +1,7 @@
 """`make package-check`: each way to install the last commit gives a working `pgdeadline demo`.
 
-Compiling is slow, so it is done twice: a wheel on the first Python, the Dockerfile on the last.
+Compiling is slow, so it is done only three times: a wheel and the manual's install on the first
+Python, and the Dockerfile on the last.
 """
 
 import os
@@ -16,6 +17,7 @@ import pytest
 
 from pgdeadline.cli.scratch.system import as_server, clean_env, free_port, hand_over
 from tests.deploy import dockerfile
+from tests.manual.helpers import block
 from tests.support.postgres import Postgres
 from tests.support.process import Process
 
@@ -24,7 +26,9 @@ NO_COMPILER = {"CC": "false"}
 
 
 def run(*command, env=None, **popen):
-    popen = {"cwd": "/", "env": clean_env() | (env or {})} | popen.pop("who", {}) | popen
+    ours = clean_env()
+    ours.pop("PYTHONPATH", None)  # it could hide the installed package behind the source
+    popen = {"cwd": "/", "env": ours | (env or {})} | popen.pop("who", {}) | popen
     done = subprocess.run(command, capture_output=True, text=True, **popen)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
@@ -57,6 +61,28 @@ def check_installs(python, sdist, clone, folder, compile_wheel):
         run(*pip, "uninstall", "--yes", "pgdeadline")
 
 
+def executable(python):
+    return run(python, "-c", "import sys; print(sys.executable)")
+
+
+def path_with_python(python, name, folder):
+    """A PATH on which `name` is this Python."""
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin" / name).symlink_to(executable(python))
+    return f"{folder}/bin:/usr/bin:/bin"
+
+
+def check_manual(python, clone, folder):
+    """The install of docs/deployment.md as printed, with a folder for /opt/pgdeadline."""
+    source, venv = shutil.copytree(clone, folder / "src"), folder / "opt"
+    script = block("deployment.md", "-m venv").replace(dockerfile.PREFIX, str(venv))
+    path = path_with_python(python, "python3", folder)
+    output = run("nice", "sh", "-ec", script, env={"PATH": path}, cwd=source)
+    assert output.endswith("(compiled)"), output
+    shutil.rmtree(source)
+    check_demo("the manual's install", venv, "compiled")
+
+
 class Container(Process):
     def __init__(self, who):
         self._who = who
@@ -75,11 +101,9 @@ def check_dockerfile(python, clone, folder):
         clone, source, ignore=lambda at, names: set(names) - set(dockerfile.context())
         if Path(at) == clone else (),
     )  # fmt: skip
-    (folder / "bin").mkdir()
-    (folder / "bin/python").symlink_to(Path(run(python, "-c", "import sys; print(sys.executable)")))
-    for path in [folder, source, *source.glob("proxy/**/")]:
-        hand_over(path)
-    path = f"{folder}/bin:/usr/bin:/bin"
+    path = path_with_python(python, "python", folder)
+    for each in [folder, source, *source.glob("proxy/**/")]:
+        hand_over(each)
     for_pip = {k: v for k, v in os.environ.items() if k.startswith("PIP_")}
     builder = as_server() | {"env": for_pip | {"PATH": path, "HOME": str(folder)}, "cwd": source}
     for command in dockerfile.stages()[0]["RUN"]:
@@ -112,6 +136,12 @@ def check_dockerfile(python, clone, folder):
 
 
 def main(pythons):
+    last = executable(pythons[-1])
+    if subprocess.run(["test", "-x", last], **as_server()).returncode:
+        sys.exit(
+            f"The Dockerfile's commands do not run as root, and others cannot start {last}."
+            " Name one that they can last: make package-check PYTHONS=/usr/bin/python3"
+        )
     with tempfile.TemporaryDirectory(prefix="pgdeadline-package-", dir="/tmp") as name:
         folder = Path(name)
         folder.chmod(0o755)
@@ -121,6 +151,7 @@ def main(pythons):
         (sdist,) = folder.glob("*.tar.gz")
         for number, python in enumerate(pythons):
             check_installs(python, sdist, clone, folder / str(number), compile_wheel=number == 0)
+        check_manual(pythons[0], clone, folder / "manual")
         check_dockerfile(pythons[-1], clone, folder / "image")
 
 
