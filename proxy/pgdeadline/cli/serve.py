@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import resource
@@ -15,6 +14,7 @@ import uvloop
 from pgdeadline.cli.errors import CommandError
 from pgdeadline.cli.reread import follow
 from pgdeadline.cli.settings import NEEDS_MONITOR, Settings, refuse_loop
+from pgdeadline.net.collector import Collector
 from pgdeadline.net.config import Address, Upstream
 from pgdeadline.net.handover import OtherProxy, Port
 from pgdeadline.net.monitor import Monitor
@@ -110,7 +110,7 @@ async def running(
             reloader = Reloader(folder, proxy.tally, adopt)
             await reloader.load()
             stack.callback(asyncio.create_task(reloader.watch(reload or asyncio.Event())).cancel)
-        gc.freeze()  # so that no collection has to walk thousands of tenants
+        stack.callback(asyncio.create_task(Collector(proxy.holdings).run()).cancel)
         clients = await _open("listen", config.listen, purpose, "choose another --listen")
         stack.callback(clients.close)
         takers = {clients: proxy.take}

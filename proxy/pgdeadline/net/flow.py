@@ -172,6 +172,8 @@ class Flow:
         for box in (self._to_server, self._to_client):
             if box is not None:
                 box.flush()
+        self._to_server = None
+        self._to_client = None
         for transport in (self._server, self._client):
             if not transport.is_closing():
                 if transport.get_write_buffer_size():
@@ -179,7 +181,7 @@ class Flow:
                     asyncio.get_running_loop().call_later(_LINGER, transport.abort)
                 transport.close()
         self._release_memory()
-        self._report = _ignore  # in a cycle, TLS buffers would wait long for the collector
+        self._report = _ignore  # this, each outbox and each room would form a cycle
 
     def _end_rest(self) -> None:
         self._resting = False
@@ -216,10 +218,12 @@ class Flow:
         """Of each side that has nothing left to send."""
         if self._text_room is not None and self._server not in self.lingering:
             self._text_room.release()
+            self._text_room = None
         if self._client not in self.lingering:
             self._note_drained(0)
             if self._reply_room is not None:
                 self._reply_room.release()
+                self._reply_room = None
 
     def _probe_later(self) -> None:
         self._probe = asyncio.get_running_loop().call_later(_PROBE_EVERY, self._probe_client)

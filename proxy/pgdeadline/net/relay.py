@@ -229,7 +229,7 @@ class Relay:
             self._host.spawn(self._host.canceller.after_reset(self.destination, key, tenant))
         if self._cancels is not None:
             self._cancels.close(end)
-            self._cancels = None  # in a cycle, TLS buffers would wait long for the collector
+            self._cancels = None  # it would form a cycle
         self.session.on_slot_decided(None)
         self._host.ended(self)
 

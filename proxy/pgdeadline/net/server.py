@@ -13,6 +13,7 @@ from pgdeadline.net.cancel import MAX_WAIT_AT_EXIT, Canceller, Handled, Target
 from pgdeadline.net.capacity import Capacity, cancel_window
 from pgdeadline.net.config import Address, Config, Upstream, or_none
 from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
+from pgdeadline.net.discards import Discards
 from pgdeadline.net.hosts import Account, Hosts
 from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
@@ -44,6 +45,7 @@ _FADE_EVERY: Final = 5.0
 _CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
 _TRIM_AFTER: Final = 8  # sessions that have ended
+_OWN_HOLDINGS: Final = 30  # a session itself takes less memory than so many prepared names
 _NOTIFY_FOR: Final = 0.002  # then other sessions get a turn
 _MAX_GOODBYE_WAIT: Final = 5.0  # caps an exit's wait for work sent before a Terminate
 MAX_STOP_TIME: Final = _MAX_GOODBYE_WAIT + MAX_WAIT_AT_EXIT + 1
@@ -83,6 +85,7 @@ class Proxy:
         )
         self.memory = Memory(config.text_memory)
         return_large_blocks()
+        self._discards = Discards()
         self._ended_since_trim = 0
         self._relays: set[Relay] = set()
         self.overseer = Overseer(self._context, self._relays)
@@ -222,6 +225,12 @@ class Proxy:
     def relays(self) -> list[Relay]:
         return list(self._relays)
 
+    def holdings(self) -> int:
+        """What clients keep here, for the `Collector`."""
+        sessions = len(self._relays) + len(self._lingering) + len(self._tasks)
+        held = sum(relay.session.holdings() for relay in self._relays)
+        return _OWN_HOLDINGS * sessions + held + self._discards.size()
+
     def spawn(self, work: Coroutine[None, None, None], name: str = "cancel") -> None:
         task = asyncio.get_running_loop().create_task(work, name=name)
         self._tasks.add(task)
@@ -327,8 +336,9 @@ class Proxy:
         own_end, now = server.transport.get_extra_info("sockname"), time.monotonic()
         own_port = own_end[1] if isinstance(own_end, tuple) else UNIX_SOCKET
         session = Session(
-            self._context, arrival.login, arrival.server.traits, now, _origin(client), own_port
-        )
+            self._context, arrival.login, arrival.server.traits, now, _origin(client), own_port,
+            self._discards.add,
+        )  # fmt: skip
         relay = Relay(self, session, destination, client.transport, server.transport)
         if handler.permit is not None:
             relay.mark_commit = handler.permit.mark_commit

@@ -1,5 +1,6 @@
 """The client's prepared statements and portals, so that an Execute is known by its statement."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Final
 
@@ -10,6 +11,7 @@ from pgdeadline.sql.statement import Kind, SetLocal, Statement, Tags
 MAX_NAMES: Final = 50_000  # statements, and again portals, for one connection
 TEXT_KEPT: Final = 1024
 MAX_TEXTS: Final = 1000  # further named statements of a connection keep no text
+_FEW: Final = 100  # names, which take no time to free
 
 
 class Prepared:
@@ -24,6 +26,8 @@ class Prepared:
         self.fingerprint = fingerprint
         self.text = text[:TEXT_KEPT]
 
+
+Names = dict[bytes, Prepared]
 
 # A name that we did not see made: by PREPARE or DECLARE in a function, so a data statement.
 UNSEEN: Final = Prepared(Statement(Kind.DATA, SetLocal.ANYWHERE, takes_snapshot=False), b"")
@@ -42,12 +46,17 @@ class NameChange:
 class PreparedNames:
     """A name changes when its request is sent, and changes back if that fails or is skipped."""
 
-    def __init__(self) -> None:
-        self._statements: dict[bytes, Prepared] = {}
-        self._portals: dict[bytes, Prepared] = {}
+    def __init__(self, discard: Callable[[Names], None] | None = None) -> None:
+        """`discard` is given tables that are done with, and may take its time to free them."""
+        self._discard = discard
+        self._statements: Names = {}
+        self._portals: Names = {}
         self._begun: set[bytes] = set()  # the portals that were executed with a row limit
         self._unsettled: dict[bytes, NameChange] = {}  # the last of each name
         self._unnamed_may_differ = False
+
+    def size(self) -> int:
+        return len(self._statements) + len(self._portals)
 
     def find(self, request: Request) -> Prepared | None:
         """What an extended request is about. None for any other, and for a Close."""
@@ -127,8 +136,12 @@ class PreparedNames:
 
     def forget_portals(self) -> None:
         if self._portals:
-            self._portals.clear()
+            self._portals = self._emptied(self._portals)
             self._begun.clear()
+
+    def forget_all(self) -> None:
+        self._statements = self._emptied(self._statements)
+        self.forget_portals()
 
     def is_unnamed_free(self, ahead_of: Request | None) -> bool:
         """Whether the client has no unnamed statement, or is about to replace it."""
@@ -169,7 +182,7 @@ class PreparedNames:
                     names.pop(name, None)
                 else:
                     unnamed = names.get(b"")
-                    names.clear()
+                    names = self._statements = self._emptied(names)
                     self._set(b"", unnamed)
         for name in statement.prepares:
             # We cannot tell how far a Query got. A name too many does no harm.
@@ -190,6 +203,13 @@ class PreparedNames:
         if set_local is statement.set_local and tags is statement.tags:
             return statement
         return replace(statement, set_local=set_local, tags=tags)
+
+    def _emptied(self, names: Names) -> Names:
+        if self._discard is not None and len(names) > _FEW:
+            self._discard(names)
+            return {}
+        names.clear()
+        return names
 
     def _keeps_text(self) -> bool:
         return len(self._statements) < MAX_TEXTS

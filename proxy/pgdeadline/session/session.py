@@ -17,7 +17,7 @@ from typing import Final
 from pgdeadline.protocol.client_reader import ClientReader
 from pgdeadline.protocol.login import Login
 from pgdeadline.protocol.parameters import Parameters
-from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.prepared import Names, PreparedNames
 from pgdeadline.protocol.reply_queue import ReplyQueue
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.server_state import Batch, ServerState
@@ -63,6 +63,7 @@ class Session:
         now: float = 0.0,
         origin: Origin = _UNKNOWN,
         own_port: int = 0,
+        discard: Callable[[Names], None] | None = None,
     ) -> None:
         startup = login.startup
         self._context = context
@@ -75,7 +76,7 @@ class Session:
         self._queue = queue
         stream = self._stream = ReplyStream()
         state = self._state = ServerState()
-        names = PreparedNames()
+        names = self._names = PreparedNames(discard)
         parameters = self._parameters = Parameters(login.parameters)
         # The owners of what budgets add to it.
         waiting = self._waiting = Waiting()
@@ -263,7 +264,8 @@ class Session:
             self._stream.write(self._parameters.unchanged_report())
 
     def forget_input(self) -> None:
-        """After the end, so that a large text does not wait for the collector."""
+        """After the end, so that a large text or many names do not wait for the last reference."""
+        self._names.forget_all()
         self._reader.clear()
         report = self._stream.large()
         if report is not None:
@@ -363,6 +365,10 @@ class Session:
 
     def backlog(self) -> int:
         return self._reader.backlog()
+
+    def holdings(self) -> int:
+        """How many names and unanswered requests it keeps."""
+        return self._names.size() + self._queue.size()
 
     def must_read_server(self) -> bool:
         """Even if the client is slow: a backend that is blocked writing notices no cancel."""

@@ -84,6 +84,10 @@ class Parent:
     def has_workers(self) -> bool:
         return any(child.responsive and not child.draining for child in self._children)
 
+    def holdings(self) -> int:
+        """What clients keep here, for the `Collector`."""
+        return sum(len(child.sessions) for child in self._children)
+
     def take(self, client: socket.socket) -> bool:
         ending = self._ending.is_set()
         able = (c for c in self._children if c.responsive and (ending or not c.draining))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import mmap
 import os
 import signal
@@ -17,6 +16,7 @@ from typing import Final
 import uvloop
 
 from pgdeadline.net.cancel import Target
+from pgdeadline.net.collector import Collector
 from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
 from pgdeadline.net.reload import index
 from pgdeadline.net.server import MAX_STOP_TIME, Proxy
@@ -152,7 +152,7 @@ class Worker:
                 self._proxy.overseer.watch_for_waits(partial(self._channel.send, m.MayWait()))
             )
         self._started = True
-        gc.freeze()
+        self._spawn(Collector(self._proxy.holdings).run())
         self._clients.setblocking(False)
         asyncio.get_running_loop().add_reader(self._clients.fileno(), self._take_client)
         self._spawn(self._stay_alive())
