@@ -17,11 +17,13 @@ from tests.support.postgres import Postgres
 from tests.support.wire import COPY_DONE, FLUSH, SYNC, copy_data, extended, parse, query, ready
 
 TARGET = 0.02
+NAP = 0.002
 GLOBS = "".join(f'[routes."area{n}/*/page"]\nmax = "1min"\n' for n in range(2000))
 ONE_SLOT = '[limits]\nconcurrency = 1\nqueue_timeout = "1min"\n'
 EXPIRED = "/*deadline='1700000000'*/"
 END = b"the end of the flood"
-SO_TIMESTAMPNS = 35  # Linux's number, which Python does not name
+SO_TIMESTAMPING = 37  # Linux's numbers, which Python does not name
+STAMP_BOTH_WAYS = 0x81A  # SOF_TIMESTAMPING_: TX_SOFTWARE, RX_SOFTWARE, SOFTWARE and OPT_TSONLY
 TIMESPEC = struct.Struct("ll")
 TABLE = query("CREATE TEMP TABLE t (a text)")
 
@@ -80,6 +82,7 @@ SHAPES = {
     ],
 }
 WOKEN = "50 sessions behind one slot"
+LEAVING = "4 sessions leave with 50,000 statements each"
 
 
 def flood(proxy, shape, times, started):
@@ -108,45 +111,75 @@ def wake(proxy, shape, times, started):
             client.until()
 
 
-def queued(proxy):
-    """How long the proxy has been ready to run, in all, while something else had its core."""
-    return int(Path(f"/proc/{proxy.pid}/schedstat").read_text().split()[1]) / 1e9
+def leave(proxy, shape, times, started):
+    parses = b"".join(parse(f"SELECT 1 /*request_id='{n}'*/", f"s{n}") for n in range(50_000))
+    with ExitStack() as stack:
+        clients = [stack.enter_context(raw_client(proxy)) for _ in range(4 * times)]
+        started.set()
+        for client in clients:
+            assert not client.ask(parses + SYNC).errors
+    time.sleep(1)  # for the proxy to free them
+
+
+def queued(pid):
+    """How long it has been ready to run, in all, while something else had its core."""
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+
+
+def witness(core, stall):
+    """Only sleeps. If it wakes late though nothing else had the core, the machine stood still."""
+    os.sched_setaffinity(0, core)
+    while True:
+        before, start = queued("self"), time.monotonic()
+        time.sleep(NAP)
+        late = time.monotonic() - start - NAP
+        stall.value = max(stall.value, late - (queued("self") - before))
+
+
+def stamp(notes):
+    data = next(data for _, kind, data in notes if kind == SO_TIMESTAMPING)
+    seconds, nanoseconds = TIMESPEC.unpack_from(data)
+    return seconds + nanoseconds / 1e9
 
 
 def round_trip(client):
-    """It ends when the kernel has the answer, however late this process wakes up to read it."""
+    """By the kernel's stamps, however late this process gets to send or to read."""
     question, answer = query(f"SELECT 1 {EXPIRED}"), b""  # the proxy answers, not Postgres
-    start = time.time()
     client.socket.sendall(question)
     while not answer.endswith(ready()):
-        data, notes, _, _ = client.socket.recvmsg(4096, socket.CMSG_SPACE(TIMESPEC.size))
+        data, notes, _, _ = client.socket.recvmsg(4096, 256)
         assert data, "the connection was closed"
         answer += data
     assert b"57014" in answer, answer
-    seconds, nanoseconds = TIMESPEC.unpack(notes[0][2])
-    return seconds + nanoseconds / 1e9 - start
+    return stamp(notes) - stamp(client.socket.recvmsg(0, 256, socket.MSG_ERRQUEUE)[1])
 
 
-def measure(proxy, shape, times):
-    """Another client's longest round trip, and the longest less the proxy's waits for its core."""
+def measure(proxy, core, shape, times):
+    """Another client's longest round trip, the longest less the proxy's waits for its core, and
+    the longest that the core itself stood still, as when a host pauses a virtual machine."""
     processes = multiprocessing.get_context("fork")
     started = processes.Event()
-    work = wake if shape == WOKEN else flood
+    work = {WOKEN: wake, LEAVING: leave}.get(shape, flood)
     sender = processes.Process(target=work, args=[proxy, shape, times, started])
+    stall = processes.RawValue("d")
+    sleeper = processes.Process(target=witness, args=[core, stall], daemon=True)
     longest = own = 0
     with raw_client(proxy) as other:
         other.socket.settimeout(60)
-        other.socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        other.socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, STAMP_BOTH_WAYS)
         sender.start()
         started.wait(60)
+        sleeper.start()
         while sender.is_alive():
-            before = queued(proxy)
+            before = queued(proxy.pid)
             took = round_trip(other)
             longest = max(longest, took)
-            own = max(own, took - (queued(proxy) - before))
+            own = max(own, took - (queued(proxy.pid) - before))
             time.sleep(0.001)
+    sleeper.kill()
+    sleeper.join()
     assert sender.exitcode == 0, shape
-    return longest, own
+    return longest, own, stall.value
 
 
 @contextmanager
@@ -168,7 +201,9 @@ def add_options(parser):
 
 def main(options):
     rows = []
-    shapes = [shape for shape in [*SHAPES, WOKEN] if any(word in shape for word in options.only)]
+    shapes = [
+        shape for shape in [*SHAPES, WOKEN, LEAVING] if any(word in shape for word in options.only)
+    ]
     settings = SETTINGS | {"max_connections": 20 + 50 * max(options.times)}
     with (
         spare_core() as core,
@@ -183,10 +218,9 @@ def main(options):
                 with proxy_for(postgres, *flags) as proxy:
                     for thread in Path(f"/proc/{proxy.pid}/task").iterdir():
                         os.sched_setaffinity(int(thread.name), core)
-                    longest, own = measure(proxy, shape, times)
+                    longest, own, stall = measure(proxy, core, shape, times)
                 met = verdict(longest <= TARGET)
-                rows.append([shape, times, duration(longest), duration(own), met])
+                rows.append([shape, times, *map(duration, (longest, own, stall)), met])
                 print(*rows[-1], sep=", ", file=sys.stderr)
-    print_table(
-        ["Shape", "Times", "Another's longest wait", "Less waits for a core", "20 ms"], rows
-    )
+    waits = ["Another's longest wait", "Less waits for a core", "The machine's longest stall"]
+    print_table(["Shape", "Times", *waits, "20 ms"], rows)
