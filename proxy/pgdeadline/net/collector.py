@@ -13,8 +13,8 @@ from typing import Final
 
 SPARE_BLOCKS: Final = 2_000_000  # of Python's allocator, for the caches that sessions share
 BLOCKS_EACH: Final = 30  # more than one of `holdings` takes
-_COLLECT_EVERY: Final = 0.025  # to walk new objects takes a small part of the time that made them
-_COLLECTIONS_PER_AUDIT: Final = 400
+_COLLECT_EVERY: Final = 0.01  # to walk new objects takes less time than it took to make them
+_COLLECTIONS_PER_AUDIT: Final = 1000
 
 log = logging.getLogger("pgdeadline")
 
