@@ -62,17 +62,15 @@ def prepare(client):
 def test_what_clients_keep_is_not_walked_again_and_new_cycles_are_freed(postgres):
     async def scenario():
         async with serving(postgres) as (proxy, address):
-            collecting = asyncio.create_task(Collector(proxy.holdings).run())
-            with Client(address.host, address.port) as client:
+            with Collector(proxy.holdings).running(), Client(address.host, address.port) as client:
                 await asyncio.to_thread(client.login, "postgres", postgres.password)
                 idle = proxy.holdings()
                 await asyncio.to_thread(prepare, client)
                 knot = weakref.ref(Knot())
-                await wait_for(lambda: knot() is None, 20)
-                assert knot() is None
+                while knot() is not None:  # it takes CPU time to draw a collection
+                    await asyncio.sleep(0)
                 assert not count(Session, Prepared, Statement)
                 assert NAMES - idle <= proxy.holdings() - idle <= NAMES
-            collecting.cancel()
 
     uvloop.run(scenario())
 

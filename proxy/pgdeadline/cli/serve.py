@@ -110,7 +110,7 @@ async def running(
             reloader = Reloader(folder, proxy.tally, adopt)
             await reloader.load()
             stack.callback(asyncio.create_task(reloader.watch(reload or asyncio.Event())).cancel)
-        stack.callback(asyncio.create_task(Collector(proxy.holdings).run()).cancel)
+        stack.enter_context(Collector(proxy.holdings).running())
         clients = await _open("listen", config.listen, purpose, "choose another --listen")
         stack.callback(clients.close)
         takers = {clients: proxy.take}

@@ -7,13 +7,16 @@ and is not walked again. Reference counts still free it, so a session must end u
 import asyncio
 import gc
 import logging
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Final
 
 SPARE_BLOCKS: Final = 2_000_000  # of Python's allocator, for the caches that sessions share
 BLOCKS_EACH: Final = 30  # more than one of `holdings` takes
-_COLLECT_EVERY: Final = 0.01  # to walk new objects takes less time than it took to make them
+# Seconds of CPU, so an idle process sleeps. To walk new objects takes less than to make them.
+_COLLECT_EVERY: Final = 0.01
 _COLLECTIONS_PER_AUDIT: Final = 1000
 
 log = logging.getLogger("pgdeadline")
@@ -25,20 +28,29 @@ class Collector:
     def __init__(self, holdings: Callable[[], int]) -> None:
         self._holdings = holdings
         self._base = sys.getallocatedblocks()
+        self._collections = 0
 
-    async def run(self) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
         # Python's own trigger counts objects made less objects freed, so it misses a turnover.
         gc.disable()
         gc.freeze()  # what the start made
+        loop.add_signal_handler(signal.SIGVTALRM, self._collect)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _COLLECT_EVERY, _COLLECT_EVERY)
         try:
-            while True:
-                for _ in range(_COLLECTIONS_PER_AUDIT):
-                    await asyncio.sleep(_COLLECT_EVERY)
-                    gc.collect()
-                    gc.freeze()
-                self.audit()
+            yield
         finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            loop.remove_signal_handler(signal.SIGVTALRM)
             gc.enable()
+
+    def _collect(self) -> None:
+        gc.collect()
+        gc.freeze()
+        self._collections += 1
+        if self._collections % _COLLECTIONS_PER_AUDIT == 0:
+            self.audit()
 
     def audit(self) -> None:
         """Only a walk of everything frees a frozen cycle, so it waits for signs of many."""

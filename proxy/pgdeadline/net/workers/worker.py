@@ -93,13 +93,14 @@ class Worker:
         loop.add_signal_handler(signal.SIGTERM, self._drain.set)
         await loop.connect_accepted_socket(lambda: self._channel, link)
         self._spawn(self._follow_parent())
-        await self._drain.wait()
-        if self._started:
-            self._say_alive()
-            while self._take_client():
-                pass
-            await self._proxy.drain(self._hurry)
-            await self._proxy.stop()
+        with Collector(lambda: self._proxy.holdings() if self._started else 0).running():
+            await self._drain.wait()
+            if self._started:
+                self._say_alive()
+                while self._take_client():
+                    pass
+                await self._proxy.drain(self._hurry)
+                await self._proxy.stop()
 
     async def _follow_parent(self) -> None:
         await self._channel.closed.wait()
@@ -152,7 +153,6 @@ class Worker:
                 self._proxy.overseer.watch_for_waits(partial(self._channel.send, m.MayWait()))
             )
         self._started = True
-        self._spawn(Collector(self._proxy.holdings).run())
         self._clients.setblocking(False)
         asyncio.get_running_loop().add_reader(self._clients.fileno(), self._take_client)
         self._spawn(self._stay_alive())
