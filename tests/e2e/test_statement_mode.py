@@ -7,7 +7,7 @@ from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, tim
 from tests.e2e.test_same_statements import STATEMENTS
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.wire import SYNC, bind, execute
+from tests.support.wire import SYNC, bind, execute, message
 
 TWO_COMMANDS = "SELECT 1; "
 
@@ -50,6 +50,13 @@ def test_a_write_that_fails_is_described_first(pooler, pooled, log_in):
     sql = timeout("10min") + "INSERT INTO items VALUES (1, 'again') RETURNING id"
     replies = log_in(pooled).query(sql)
     assert replies.kinds == "TEZ" and replies[1:] == log_in(pooler).query(sql)
+
+
+@pytest.mark.parametrize("end", ["\0 WHERE false\0", "\0\0", "2"])
+def test_a_query_that_does_not_end_at_its_zero_byte_is_not_run(pooler, pooled, log_in, end):
+    malformed = message("Q", (timeout("10min") + "SELECT 1" + end).encode())
+    replies = log_in(pooled).ask(malformed)
+    assert replies.sqlstates == ["08P01"] and replies == log_in(pooler).ask(malformed)
 
 
 def test_a_query_leaves_no_unnamed_statement(postgres, servers, start_proxy, log_in):

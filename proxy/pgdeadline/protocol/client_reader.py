@@ -208,6 +208,7 @@ class ClientReader:
             request = _simple(RequestType.QUERY, b"Q")
             if not self._read_text(request, buffer, start, stop, dialect):
                 return False
+            request.is_only_text = length == len(request.text) + 5 and buffer[stop - 1] == 0
         elif kind == FUNCTION_CALL:
             request = _simple(RequestType.FUNCTION_CALL, b"F")
             request.statement = _UNREAD

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.protocol.request import Request
 from pgdeadline.wire import messages, quick
 from pgdeadline.wire.framing import BIND_COMPLETE, NO_DATA, PARSE_COMPLETE
 
@@ -20,11 +20,10 @@ _PARAMETER: Final = re.compile(rb"\$\d")  # a Query and a Bind without values fa
 def is_possible(request: Request) -> bool:
     statement = request.statement
     return (
-        request.type is RequestType.QUERY
+        request.is_only_text  # Postgres refuses one with a zero byte in it, but would run our Parse
         and len(statement.commands) == 1
         and statement.takes_snapshot  # unlike FETCH, whose rows a Query may get in binary
         and not statement.copy_in
-        and len(request.text) == request.text_size
         and _PARAMETER.search(request.text) is None
     )
 

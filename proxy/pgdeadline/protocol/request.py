@@ -41,6 +41,7 @@ class Request:
     statement: Statement = NO_STATEMENT
     text: bytes = b""  # only the start of a long one
     text_size: int = 0
+    is_only_text: bool = False  # a Query that holds `text`, its terminator and nothing more
     fingerprint: Fingerprint | None = None  # None for an empty text, and one dropped unread
     # Names. The unnamed statement and portal are b"".
     parses: bytes | None = None
@@ -65,6 +66,7 @@ class Request:
         again.synced = self.synced or with_sync
         again.statement, again.text, again.binds = self.statement, self.text, self.binds
         again.text_size, again.fingerprint = self.text_size, self.fingerprint
+        again.is_only_text = self.is_only_text
         again.parses = None if without_parse else self.parses
         again.uses_statement = self.parses if without_parse else self.uses_statement
         return again
