@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from pgdeadline.session.limit_sql import FUNCTIONS_PER_PAGE
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, timeout
 from tests.support.pgbouncer import PgBouncer
 from tests.support.wait import wait_until
@@ -191,6 +192,21 @@ def test_the_proxy_notices_when_such_a_function_comes_and_goes(
     wait_until(lambda: not sees_a_limit())
     postgres.sql("DROP FUNCTION patient", database=database)
     wait_until(sees_a_limit)
+
+
+def test_such_a_function_is_found_behind_pages_of_others(
+    postgres, database, start_proxy, log_in, send
+):
+    postgres.sql(
+        f"DO $$BEGIN FOR n IN 1..{2 * FUNCTIONS_PER_PAGE} LOOP"
+        " EXECUTE 'CREATE FUNCTION f' || n || '() RETURNS int RETURN 1'; END LOOP; END$$",
+        database=database,
+    )
+    postgres.sql(SAVES_AND_RESTORES, database=database)
+    proxy = start_proxy(postgres)
+    client = log_in(proxy, database=database)
+    assert {send(client, timeout("20s") + "SELECT patient(true)").value for _ in range(4)} == {"0"}
+    wait_until(lambda: "patient" in proxy.log())
 
 
 def test_a_role_that_may_not_read_the_functions_keeps_its_transaction(

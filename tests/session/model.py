@@ -24,6 +24,7 @@ from tests.support.wire import Message, command_complete, message, ready
 
 CLIENT_PORT = 50_000
 EPOCH = 1_800_000_000
+FIRST_OID = 16384
 TIMER, LOCK = "statement_timeout", "lock_timeout"
 CALL = re.compile(r"(work|stores|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
 COLUMN = re.compile(
@@ -111,6 +112,7 @@ class Postgres:
         self.pid = pid  # with none, the proxy cannot tell whether its key is the backend's own
         self.may_call, self.commit_time, self.standby_absent = may_call, commit_time, standby_absent
         self.now, self.wake_at, self.locked_until = 0.0, inf, 0.0
+        self.pages, self.search_time = [None], 0.0  # on each, the function that saves a limit
         self.output = bytearray()  # flushed
         self.status, self.running = "I", None
         self.reset = self.closed = self.exited = False
@@ -122,6 +124,7 @@ class Postgres:
         self.committed, self.history, self.texts = [], [], []
         self.transactions = []  # when each began and ended
         self.own_limit_fired = []  # when
+        self.searches = []  # when, and of which page
         self._input, self._messages, self._buffer = bytearray(), [], b""
         self._savepoints, self._at_start = [], dict(self.session)
         self._request, self._timer_at, self._timer_is_own = 0, inf, False
@@ -229,12 +232,13 @@ class Postgres:
             text = self._named(self.statements, second, "26000")
             if first and first in self.portals:
                 raise Failure("42P03")
+            is_own = "pg_catalog." in text
             if not parameters(body):  # a Query in the guise of extended messages
                 self._request = number_of(text) or self._request
             for number, value in enumerate(parameters(body), 1):
-                if value.isdigit() and "set_config" not in text:
+                if value.isdigit() and not is_own:
                     self._request = int(value)
-                quoted = f"'{value}'" if "set_config" in text else value
+                quoted = f"'{value}'" if is_own else value
                 text = re.sub(rf"\${number}\b", quoted, text)
             self.portals[first] = text
             self._send(message("2"))
@@ -373,7 +377,8 @@ class Postgres:
         if word == "COPY":
             yield from self._copy()
         elif word in ("SELECT", "SHOW"):
-            values = self._select(sql)
+            is_search = "prosrc" in sql and "set_config(" not in sql
+            values = (yield from self._search(sql)) if is_search else self._select(sql)
             self._send((message("T", b"\0\0") if simple else b"") + row(*values))
         elif word == "SET":
             local, name, value = re.fullmatch(r"SET (LOCAL )?(\w+)=(\d+)", sql).groups()
@@ -437,6 +442,18 @@ class Postgres:
             del self.writes[count:]
             self.status, self.session, self.local = "T", dict(session), dict(local)
 
+    def _search(self, sql):
+        """For a function that saves a limit. Here a page has one oid."""
+        page = int(re.search(r"oid>='?(\d+)", sql)[1])
+        self.searches.append((self.now, page - FIRST_OID))
+        if self.search_time:
+            with self._running(sql, 0):
+                yield from self._sleep(self.search_time)
+        if self.pages is None:
+            raise Failure("42501")
+        is_last = page + 1 == FIRST_OID + len(self.pages)
+        return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
+
     def _select(self, sql):
         if sql.startswith("SHOW"):
             name = sql.split()[1]
@@ -444,8 +461,6 @@ class Postgres:
         if "has_function_privilege" in sql:
             identity = [str(self.pid), "1", "2", str(CLIENT_PORT), "t"] if self.pid else []
             return ["t" if self.may_call else "f", *identity]
-        if "prosrc" in sql and "set_config(" not in sql:
-            return [None]  # no function saves a limit
         if not self.may_call:
             raise Failure("42501")
         values = []

@@ -25,6 +25,7 @@ def check(rig, weathers, client_cancels, slot_times):
     budgets = allowances(rig, ledger)
     lateness = Lateness(rig, weathers, budgets)
     texts_arrive_as_written(rig)
+    first_block_in_a_pooler_is_the_clients(rig)
     nothing_runs_twice(rig, budgets)
     compare_with_direct(rig, ledger)
     for allowance in budgets:
@@ -62,6 +63,12 @@ def texts_arrive_as_written(rig):
             blanked = re.sub(r"/\*.*?\*/", lambda comment: " " * len(comment[0]), original)
             is_bare = ";" not in original and bare(original).startswith(TRANSACTION_COMMANDS)
             assert is_bare and text == blanked and not only_observed, f"edited: {text!r}"
+
+
+def first_block_in_a_pooler_is_the_clients(rig):
+    """A pooler in statement mode hangs up at a block."""
+    first = next((text for text in rig.server.texts if "BEGIN" in text), None)
+    assert not rig.pooler or first is None or number_of(first), f"the proxy sent {first!r}"
 
 
 def nothing_runs_twice(rig, budgets):

@@ -99,8 +99,8 @@ UPSTREAMS = [
     {"pid": 4242},  # known to be direct, so its queries start out as quick ones
     {"pid": 4242},
     {"pooled": True},
-    {"pooled": True},
-    {"pooled": True, "ignores_flush": True},
+    {"pooled": True, "pid": 7},
+    {"pooled": True, "ignores_flush": True, "pid": 7},
 ]
 connected = precondition(lambda self: self.rig.left_at == inf)
 protected = precondition(lambda self: self.rig.incidents and self.rig.left_at == inf)
@@ -139,7 +139,7 @@ class Conversation(RuleBasedStateMachine):
     )
     def connect(self, policy, upstream, weather, protect, storm=(), **server):
         self.rig = Rig(**policy, **upstream, **server, protect=protect)
-        for sql in QUICK_ONES if "pid" in upstream else []:
+        for sql in QUICK_ONES if upstream.get("pid") == 4242 else []:
             self.rig.make_quick(sql)
         self.start, self.steps = (
             dict(policy=policy, upstream=upstream, weather=weather, **server),
@@ -395,7 +395,7 @@ class Conversation(RuleBasedStateMachine):
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):
-        if self.rig.server.pid:  # Postgres itself signals the backend before it answers a cancel
+        if self.rig.server.pid == 4242:  # Postgres signals the backend before it answers a cancel
             weather = weather | {"cancel_lag": 0.0}
         vars(self.rig).update(weather)
         self.weathers.append((self.rig.now, weather))

@@ -221,3 +221,10 @@ def test_without_flush_the_sessions_lock_timeout_comes_back_in_a_batch(own, budg
     assert replies.sqlstates == []
     first, *_, last = [work.limits[LOCK] for work in rig.server.history[1:]]
     assert (first, last) == (min(own or budgets[0], budgets[0]), own)
+
+
+@pytest.mark.parametrize("sql", [WRITE, f"SHOW search_path; {WRITE}"])
+def test_a_pooler_whose_key_looks_real_gets_no_block_of_ours(sql):
+    rig = Rig(pid=7)
+    assert not rig.query(TIMED + sql).errors
+    assert b"BEGIN" not in rig.to_server

@@ -287,6 +287,15 @@ def test_nor_does_it_for_a_quick_select_that_writes(protected, shape):
     assert rig.server.committed == [1] and not rig.cancels
 
 
+def test_observing_a_stuck_quick_read_sets_no_limit(protected):
+    rig, sql = protected(TIMED, protect="observe", pid=4242), "SELECT work(1, 1)"
+    rig.query("SELECT stores(2, 1)")
+    rig.make_quick(sql)
+    rig.incidents.stick(sql, 0.9)
+    rig.query(sql)
+    assert rig.server.history[-1].limits[TIMER] == 0
+
+
 def test_a_stuck_call_is_neither_stopped_nor_counted_as_stopped(protected):
     rig, sql = protected(TIMED), "CALL work(1, 500)"
     rig.send(query(sql))

@@ -255,14 +255,13 @@ class Finisher:
         stopped = failed and execution.outcome != ERROR
         if stopped or (failed and (execution.status != IDLE or execution.was_in_batch)):
             self._waiting.note_refusal(Failure(execution.withheld_error, execution.outcome))
-        if stopped or purpose is Purpose.SET_LIMITS:
-            return
         rows = () if failed else execution.own_rows
-        if purpose is not Purpose.FIND_SAVER:
+        if purpose is Purpose.FIND_SAVER:
+            name = self._injector.read_search(rows, stopped)
+            if name:
+                self._reporter.log(_LEAVES_LIMIT, function=name.decode(errors="replace"))
+        elif not stopped and purpose is not Purpose.SET_LIMITS:
             self._injector.read_answer(purpose, rows)
-        elif self._backend.account.note_saver(_first_value(rows[0]) if rows else b""):
-            name = _first_value(rows[0]).decode(errors="replace")
-            self._reporter.log(_LEAVES_LIMIT, function=name)
 
 
 def _first_value(row: bytes) -> bytes:

@@ -56,6 +56,7 @@ class TimeoutInjector:
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
         self._may_search = False  # the functions, for one that saves a limit
+        self._has_searched = False  # for the request that is waiting
         self._leaks = Leaks()
         self._mend: Sql | None = None  # for a leak that has been found
         # Of the current transaction.
@@ -112,14 +113,16 @@ class TimeoutInjector:
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
         if harmless and timed and self._wants_search(job, wanted):
-            return _question(limit_sql.FIND_SAVER, Purpose.FIND_SAVER)
+            page = self._backend.account.savers.page(job.start_time)
+            return _question(limit_sql.find_saver(page), Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):
                 return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
             return self._leave_as_is()
-        if self._may_select(job) and self._method is Method.UNKNOWN:
-            return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
         is_lone_query = not state.in_transaction() and job.request.simple
+        # Ahead of any BEGIN of ours, since the answer also shows a pooler whose key looks real.
+        if self._method is Method.UNKNOWN and (is_lone_query or self._may_select(job)):
+            return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
         wraps = is_lone_query and self._backend.allows_blocks()
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and self._method is Method.SET_CONFIG:
@@ -150,6 +153,8 @@ class TimeoutInjector:
 
     def note_sent(self, injection: Injection) -> None:
         self._shown = None
+        if injection.purpose is Purpose.FIND_SAVER or injection.purpose is Purpose.SET_LIMITS:
+            self._has_searched = injection.purpose is Purpose.FIND_SAVER
         if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
             self._applied = injection.limits
             self._is_saved = injection.saves
@@ -224,6 +229,17 @@ class TimeoutInjector:
             self._own_value(LOCK, values[1], self._applied),
         )
 
+    def read_search(self, rows: tuple[bytes, ...], was_stopped: bool) -> bytes:
+        """The name of a function that saves a limit, if that is news. Raises ProtocolError."""
+        savers = self._backend.account.savers
+        if not rows:
+            savers.note_failure()
+            self._may_search = was_stopped  # another error would come again, and fail a transaction
+            return b""
+        columns = _columns(rows[0], 3)
+        name = columns[1] or b""
+        return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
+
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
         if shown is None:
             return limit_sql.pick(which, self._own)
@@ -261,18 +277,26 @@ class TimeoutInjector:
             return NO_LIMITS
         # The server's timer would run on while the portal is suspended and the client thinks.
         suspends = job.request.row_limit and not job.request.synced
-        is_unsafe = suspends or self._backend.account.has_saver()
+        savers = self._backend.account.savers
+        is_unsafe = (
+            suspends or savers.has_any() or (self._has_searched and not savers.has_verdict())
+        )
         return 0 if is_unsafe else milliseconds(left), milliseconds(budget.lock_left(left))
 
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
-        stats, account = job.stats, self._backend.account
+        stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
+        savers = backend.account.savers
         return (
             self._may_search
+            and not self._has_searched
             and stats is not None
-            and account.wants_search(stats.is_new(), job.start_time)
-            and (wanted[STATEMENT] != 0 or account.has_saver())
+            and budget is not None
+            and budget.rule.set_local
+            and savers.is_due(stats.is_new(), job.start_time)
+            and (wanted[STATEMENT] != 0 or savers.has_any())
             and self._may_select(job)
-            and not self._state.has_work()
+            and not state.has_work()
+            and (state.is_sync_harmless() or backend.upstream.is_known_to_honour_flush())
         )
 
     def _timer_will_do(self, job: Job, budget: Budget, wanted: Limits, left: float) -> bool:
@@ -285,7 +309,7 @@ class TimeoutInjector:
             is_covered = 0 < limit <= applied[STATEMENT] <= limit + _CLOSE_IF_QUICK
         else:
             # Its functions may write, and unlike a limit a cancel would cut their commit short.
-            is_short = job.short_timeout < inf
+            is_short = job.short_timeout < inf and budget is not job.full_budget  # or only observed
             is_covered = stats.fingerprint.is_read and applied == NO_LIMITS and not is_short
         return (
             is_covered
@@ -382,6 +406,12 @@ def _question(sql: Sql, purpose: Purpose) -> Injection:
 
 def _is_close(applied: int, wanted: int) -> bool:
     return applied == wanted or 0 < wanted < applied <= wanted + _CLOSE_ENOUGH
+
+
+def _oid(value: bytes | None) -> int:
+    if value is not None and not (value.isdigit() and len(value) <= 10):
+        raise ProtocolError("an oid is not a number")
+    return int(value or b"0")
 
 
 def _columns(row: bytes, at_least: int) -> list[bytes | None]:

@@ -24,6 +24,7 @@ STATEMENT: Final = 0
 LOCK: Final = 1
 NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
+FUNCTIONS_PER_PAGE: Final = 250
 
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
 # This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
@@ -74,14 +75,16 @@ MAY_CALL: Final = Sql(
         + _NO_PLAIN_READ,
     )
 )
-# A function that names the limit, reads a setting and sets one. Those of Postgres itself do not.
-FIND_SAVER: Final = Sql(
-    (
-        b"SELECT (SELECT proname FROM pg_catalog.pg_proc WHERE oid>=16384"
-        b" AND prosrc~*'statement_timeout' AND prosrc~*'current_setting|pg_settings|show'"
-        b" AND prosrc~*'set_config|(set|session) +statement_timeout|update +[a-z_.]*pg_settings'"
-        b" ORDER BY oid LIMIT 1)" + _NO_PLAIN_READ,
-    )
+# A function that names the limit, reads a setting and sets one. strpos is the quickest test.
+_FUNCTIONS: Final = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
+_FIND_SAVER: Final = (
+    b"SELECT %%b::pg_catalog.oid,(SELECT proname FROM(SELECT proname,prosrc %b LIMIT %d)AS page"
+    b" WHERE CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'statement_timeout')>0"
+    b" THEN prosrc~*'current_setting|pg_settings|show'"
+    b" AND prosrc~*'set_config|(set|session) +statement_timeout|update +[a-z_.]*pg_settings'"
+    b" END LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1)"
+    % (_FUNCTIONS, FUNCTIONS_PER_PAGE, _FUNCTIONS, FUNCTIONS_PER_PAGE)
+    + _NO_PLAIN_READ,
 )
 
 _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
@@ -100,6 +103,11 @@ _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 def show(replication: bool) -> Sql:
     return _SHOW_IN_WALSENDER if replication else _SHOW
+
+
+def find_saver(page: int) -> Sql:
+    """Its row has the page, the name of such a function on it, and the next page."""
+    return Sql(_FIND_SAVER, (b"%d" % page,) * 3)
 
 
 def begin_wrapper(query_size: int) -> tuple[bytes, ...]:
