@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from pgdeadline.session.limit_sql import FUNCTIONS_PER_PAGE
+from pgdeadline.protocol.own_sql import as_query
+from pgdeadline.session.savers import FUNCTIONS_PER_PAGE, Savers
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, timeout
 from tests.support.pgbouncer import PgBouncer
 from tests.support.wait import wait_until
@@ -136,10 +137,12 @@ def test_a_reload_of_the_server_may_bring_the_same_value(client, direct):
         wait_until(lambda: witness.run(LIMITS) == [("0", "0")])
 
 
-def test_a_function_may_choose_the_same_round_value_where_none_saves_one(proxy, postgres, database):
+@pytest.mark.parametrize("other", ["1", "current_setting('work_mem')"])
+def test_a_function_may_choose_the_same_round_value(proxy, postgres, database, other):
     postgres.sql(
         "CREATE FUNCTION init() RETURNS text LANGUAGE sql"
-        " AS $$SELECT set_config('statement_timeout', '20s', false)$$",
+        " AS $$SELECT set_config('statement_timeout', '20s', false)$$;"
+        f"CREATE FUNCTION other() RETURNS text LANGUAGE sql AS $$SELECT {other}$$",
         database=database,
     )
     with proxy.connect(database=database) as connection:
@@ -216,3 +219,44 @@ def test_a_role_that_may_not_read_the_functions_keeps_its_transaction(
     client = log_in(start_proxy(postgres), database=database, user="scram_user")
     for sql in ["BEGIN", timeout("20s") + "SELECT 1", "COMMIT"]:
         assert not client.query(sql).errors
+
+
+READ = "saved := current_setting('statement_timeout');"
+SAVERS = [
+    READ + "PERFORM helper('statement_timeout', saved);",
+    READ + "SET statement_timeout = 0; RETURN saved;",
+    READ + "EXECUTE 'SET\n\"statement_timeout\" TO ' || quote_literal(saved);",
+    "SHOW statement_timeout INTO saved; PERFORM set_config('statement_timeout', saved, false);",
+    "what := 'statement_timeout'; EXECUTE format('SET %I = %L', what, current_setting(what));",
+    "UPDATE pg_settings SET setting = setting WHERE name = 'statement_timeout';",
+]
+HARMLESS = [
+    READ + "RETURN saved;",
+    READ + "SET LOCAL statement_timeout = 0; PERFORM set_config('statement_timeout', saved, true);",
+    "PERFORM set_config('statement_timeout', '5s', true); RETURN current_setting('app.tenant');",
+    "SET statement_timeout = 0; SELECT name INTO saved FROM tv_shows;",
+    "SELECT setting INTO saved FROM pg_settings WHERE name = 'statement_timeout';",
+]
+
+
+def test_the_search_tells_savers_from_functions_that_only_look_like_them(
+    postgres, database, log_in
+):
+    client, search = log_in(postgres, database=database), as_query(Savers().search(0))
+    for body in SAVERS + HARMLESS:
+        client.run(
+            "CREATE OR REPLACE FUNCTION f() RETURNS text LANGUAGE plpgsql"
+            f" AS $$DECLARE saved text; what text; BEGIN {body} END$$"
+        )
+        assert client.ask(search).rows[0][1] == ("f" if body in SAVERS else None), body
+
+
+def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):
+    postgres.sql(
+        "CREATE FUNCTION again() RETURNS text BEGIN ATOMIC"
+        " SELECT set_config('statement_timeout', current_setting('statement_timeout'), false); END",
+        database=database,
+    )
+    with proxy.connect(database=database) as connection:
+        connection.execute(TAG + f"SELECT again() AS c{next(_numbers)}")
+        assert connection.execute("SHOW statement_timeout").fetchone() == ("0",)

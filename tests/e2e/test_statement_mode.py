@@ -7,7 +7,7 @@ from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, tim
 from tests.e2e.test_same_statements import STATEMENTS
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.wire import SYNC, bind, execute, message
+from tests.support.wire import SYNC, bind, execute, message, query
 
 TWO_COMMANDS = "SELECT 1; "
 
@@ -50,6 +50,30 @@ def test_a_write_that_fails_is_described_first(pooler, pooled, log_in):
     sql = timeout("10min") + "INSERT INTO items VALUES (1, 'again') RETURNING id"
     replies = log_in(pooled).query(sql)
     assert replies.kinds == "TEZ" and replies[1:] == log_in(pooler).query(sql)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_write_keeps_the_rows_of_its_rule(
+    postgres, database, servers, start_proxy, log_in, is_new
+):
+    proxy = start_proxy(servers.enter_context(PgBouncer(postgres, "statement")))
+    client, write = log_in(proxy, database=database), timeout("10min") + "INSERT INTO t VALUES (5)"
+    client.run("CREATE TABLE t (n int)")
+    if is_new:
+        client.run(write)
+    client.run("CREATE RULE r AS ON INSERT TO t DO INSTEAD SELECT new.n")
+    assert client.value(write) == "5"
+
+
+def test_only_a_lock_budget_on_several_commands_risks_a_block(pooler, start_proxy, log_in, direct):
+    proxy, tag = start_proxy(pooler), "/*timeout='300ms',lock_timeout='20ms'*/"
+    direct().run("BEGIN; LOCK items")
+    client, update = log_in(proxy), "UPDATE items SET name = ''"
+    for sql in (update, "ALTER TABLE items ADD n int"):
+        assert client.query(tag + sql).sqlstates == ["55P03"]
+    client.send(query(tag + TWO_COMMANDS + update))
+    assert "transaction blocks" in client.until_closed().error["M"]
+    assert_timed_out(log_in(proxy).query(tag + TWO_COMMANDS + update))
 
 
 @pytest.mark.parametrize("end", ["\0 WHERE false\0", "\0\0", "2"])

@@ -148,9 +148,8 @@ def test_idle_blocking_spares(server, watched, log_in, table, policy, holds, wan
     holder = log_in(proxy)
     holder.run("BEGIN")
     holder.send(query(holds.format(table)))
-    wait_until(
-        lambda: server.value("SELECT count(*) > 1 FROM pg_locks WHERE pid = %s", [holder.pid])
-    )
+    held = "SELECT count(*) FROM pg_locks WHERE pid = %s AND (objid = 5 OR relation = %s::regclass)"
+    wait_until(lambda: server.value(held, [holder.pid, table]))
     waiter = blocked(server, log_in(proxy), wants.format(table))
     assert waiter.is_silent(0.8) and not holder.until().errors
     assert holder.query("COMMIT").commands == ["COMMIT"] and not waiter.until().errors

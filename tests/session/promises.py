@@ -66,9 +66,10 @@ def texts_arrive_as_written(rig):
 
 
 def first_block_in_a_pooler_is_the_clients(rig):
-    """A pooler in statement mode hangs up at a block."""
+    """A pooler in statement mode hangs up at a block. Only a lock budget is worth that risk."""
     first = next((text for text in rig.server.texts if "BEGIN" in text), None)
-    assert not rig.pooler or first is None or number_of(first), f"the proxy sent {first!r}"
+    if rig.pooler and first is not None and not number_of(first):
+        assert re.search(r"set_config\('lock_timeout|SET LOCAL lock_timeout", first), first
 
 
 def nothing_runs_twice(rig, budgets):

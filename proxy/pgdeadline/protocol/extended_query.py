@@ -28,6 +28,12 @@ def is_possible(request: Request) -> bool:
     )
 
 
+def may_fire_rule(request: Request) -> bool:
+    """Only a Query gets the rows of a SELECT that a rule adds to a write."""
+    is_read = request.fingerprint is not None and request.fingerprint.is_read
+    return not (is_read or request.statement.changes_schema)
+
+
 def build(request: Request) -> bytes:
     return quick.parse(b"", request.text) + _RUN
 

@@ -6,16 +6,14 @@ from pgdeadline.session.savers import Savers
 
 
 class Account:
-    def __init__(self) -> None:
-        self._has_had_block = False
+    def __init__(self, database: str) -> None:
+        self.database: Final = database
         self.savers: Final = Savers()
+        self._allows_blocks: bool | None = None
 
-    def has_had_block(self) -> bool:
-        """PgBouncer in statement mode disconnects a client that begins one, so it is not that."""
-        return self._has_had_block
+    def allows_blocks(self) -> bool | None:
+        """None until one has been begun. PgBouncer in statement mode then disconnects."""
+        return self._allows_blocks
 
-    def note_block(self) -> None:
-        self._has_had_block = True
-
-    def note_block_refused(self) -> None:
-        self._has_had_block = False
+    def note_block(self, was_allowed: bool) -> None:
+        self._allows_blocks = was_allowed

@@ -47,7 +47,7 @@ class UpstreamTraits:
         if key not in accounts:
             if len(accounts) >= MAX_ACCOUNTS:
                 del accounts[next(iter(accounts))]
-            accounts[key] = Account()
+            accounts[key] = Account(database)
         return accounts[key]
 
     def takes_reservations(self, now: float) -> bool:
@@ -123,10 +123,6 @@ class Backend:
 
     def is_pooled(self) -> bool:
         return self._pooled
-
-    def allows_blocks(self) -> bool:
-        """Whether a BEGIN of ours is known to cost no connection."""
-        return not self._pooled or self.replication or self.account.has_had_block()
 
     def real_pid(self) -> int | None:
         """None if a pooler has made it up."""

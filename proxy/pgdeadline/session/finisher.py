@@ -33,7 +33,6 @@ from pgdeadline.wire.framing import FAILED, IDLE, IN_BLOCK, ProtocolError
 
 # A limit with less than this to spare could catch our next SQL on a busy server.
 _TIGHT: Final = 0.025
-_LEAVES_LIMIT: Final = "only cancels stop work in this database: a function saves statement_timeout"
 
 
 def is_close_to_limit(execution: Execution, now: float, margin: float = _TIGHT) -> bool:
@@ -158,9 +157,7 @@ class Finisher:
         if execution.status:
             state.note_ready(execution.status, not self._queue.owes_ready())
             self._watchdog.note_batch_end()
-            if execution.status == IN_BLOCK:
-                self._backend.account.note_block()
-            else:
+            if execution.status != IN_BLOCK:
                 self._injector.note_undone()
             if execution.status == IDLE and self._queue.is_empty() and not state.is_batch_open():
                 self._names.forget_portals()
@@ -259,7 +256,12 @@ class Finisher:
         if purpose is Purpose.FIND_SAVER:
             name = self._injector.read_search(rows, stopped)
             if name:
-                self._reporter.log(_LEAVES_LIMIT, function=name.decode(errors="replace"))
+                self._reporter.log(
+                    "only cancels stop work in this database: a function saves statement_timeout",
+                    database=self._backend.account.database,
+                    function=name.decode(errors="replace"),
+                    fix="replace the function's save and restore with a SET clause",
+                )
         elif not stopped and purpose is not Purpose.SET_LIMITS:
             self._injector.read_answer(purpose, rows)
 

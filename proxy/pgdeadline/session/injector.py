@@ -113,8 +113,8 @@ class TimeoutInjector:
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
         if harmless and timed and self._wants_search(job, wanted):
-            page = self._backend.account.savers.page(job.start_time)
-            return _question(limit_sql.find_saver(page), Purpose.FIND_SAVER)
+            search = self._backend.account.savers.search(job.start_time)
+            return _question(search, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):
                 return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
@@ -123,7 +123,7 @@ class TimeoutInjector:
         # Ahead of any BEGIN of ours, since the answer also shows a pooler whose key looks real.
         if self._method is Method.UNKNOWN and (is_lone_query or self._may_select(job)):
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
-        wraps = is_lone_query and self._backend.allows_blocks()
+        wraps = is_lone_query and self._may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and self._method is Method.SET_CONFIG:
             injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
@@ -165,6 +165,8 @@ class TimeoutInjector:
 
     def note_finished(self, job: Job, limits: Limits) -> None:
         stats = job.stats
+        if job.statement.changes_schema:
+            self._backend.account.savers.note_ddl()
         if limits != NO_LIMITS and stats is not None:
             # A pooler's next backend is not the one to mend.
             mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
@@ -236,7 +238,8 @@ class TimeoutInjector:
             savers.note_failure()
             self._may_search = was_stopped  # another error would come again, and fail a transaction
             return b""
-        columns = _columns(rows[0], 3)
+        columns = _columns(rows[0], 4)
+        savers.note_rules(columns[3] != b"f")
         name = columns[1] or b""
         return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
 
@@ -263,14 +266,33 @@ class TimeoutInjector:
         if request.simple:
             # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
             plain = not state.has_executed() and statement.in_block_after is None
-            if self._backend.allows_blocks():
-                return plain
-            return plain and not state.is_batch_open() and extended_query.is_possible(request)
+            return plain and (self._may_wrap(job) or self._may_extend(job))
         # An extension's DDL may refuse our transaction, and then we must be able to send it again.
         whole = request.binds is not None
         return (
             statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
         )
+
+    def _may_wrap(self, job: Job) -> bool:
+        """Where our BEGIN may cost the connection, only a lock budget is worth it: no timer can
+        stand in for that."""
+        backend, budget = self._backend, job.budget
+        if not backend.is_pooled() or backend.replication:
+            return True
+        allowed = backend.account.allows_blocks()
+        if allowed is not None:
+            return allowed
+        return budget is not None and budget.has_lock_budget() and not self._may_extend(job)
+
+    def _may_extend(self, job: Job) -> bool:
+        """What is still unknown here will be asked before the Query is sent."""
+        if self._state.is_batch_open() or not extended_query.is_possible(job.request):
+            return False
+        if self._method is not Method.SET_CONFIG:
+            return self._method is Method.UNKNOWN
+        is_searched = self._may_search and job.budget is not None and job.budget.rule.set_local
+        has_no_rules = is_searched and not self._backend.account.savers.may_have_rules()
+        return has_no_rules or not extended_query.may_fire_rule(job.request)
 
     def _wanted(self, job: Job, budget: Budget, left: float) -> Limits:
         if not budget.rule.set_local:
@@ -293,9 +315,10 @@ class TimeoutInjector:
             and budget is not None
             and budget.rule.set_local
             and savers.is_due(stats.is_new(), job.start_time)
-            and (wanted[STATEMENT] != 0 or savers.has_any())
+            and (wanted != NO_LIMITS or savers.has_any())
             and self._may_select(job)
-            and not state.has_work()
+            and self._applied == NO_LIMITS
+            and (state.in_block() or not state.has_work())
             and (state.is_sync_harmless() or backend.upstream.is_known_to_honour_flush())
         )
 

@@ -24,12 +24,11 @@ STATEMENT: Final = 0
 LOCK: Final = 1
 NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
-FUNCTIONS_PER_PAGE: Final = 250
 
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
 # This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
 # client's write would follow it to a replica.
-_NO_PLAIN_READ: Final = b" FOR SHARE"
+NO_PLAIN_READ: Final = b" FOR SHARE"
 _BEGIN: Final = (b"BEGIN",)
 # Our block is idle while the server reads the Query, which autocommit would not have been.
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
@@ -37,16 +36,17 @@ _LONG_QUERY: Final = 64 << 10
 _SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
 # A walsender takes a Query that starts with SHOW for its own command, which allows no second one.
 _SHOW_IN_WALSENDER: Final = Sql((b"", *_SHOW.commands))
-# A function may also choose a round value that happens to be the budget. It cannot have saved ours
-# if none both reads and sets a setting.
+# A function may also choose a round value that happens to be the budget. We believe that where one
+# has that value in its source, or where none reads a setting. A BEGIN ATOMIC body is not in prosrc.
+_FUNCTION: Final = b"EXISTS(SELECT FROM pg_catalog.pg_proc WHERE oid>=16384"  # not Postgres's own
 _MEND: Final = (
     b"SELECT pg_catalog.set_config(name,own::text,false) FROM pg_catalog.pg_settings JOIN(VALUES"
-    b"('statement_timeout',%d,%d),('lock_timeout',%d,%d))AS mended(name,own,leaked)USING(name)"
+    b"('statement_timeout',%%b),('lock_timeout',%%b))AS mended(name,own,leaked,shown)USING(name)"
     b" WHERE own<>leaked AND reset_val<>leaked::text AND(pg_catalog.mod(leaked,100)>0"
-    b" OR EXISTS(SELECT FROM pg_catalog.pg_proc WHERE oid>=16384"  # not those of Postgres itself
-    b" AND prosrc~*'current_setting|pg_settings|show'"
-    b" AND prosrc~*'set_config|pg_settings|execute'))"
-)
+    b" OR %b AND prosrc~*'^$|current_setting|pg_settings|show')"
+    b" AND NOT %b AND prosrc~*(name||'[^a-z0-9]+(to[^a-z0-9]+)?('"
+    b"||leaked||'(ms)?|'||shown||')[[:>:]]')))"
+) % (_FUNCTION, _FUNCTION)
 # That takes some milliseconds, which may be more than the budget that leaked.
 _TIME_TO_MEND: Final = b"SELECT pg_catalog.set_config('statement_timeout','%d',true)"
 
@@ -72,19 +72,9 @@ MAY_CALL: Final = Sql(
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
         + _IDENTITY
         + b",pg_catalog.has_table_privilege('public','pg_catalog.pg_proc','select')"
-        + _NO_PLAIN_READ,
+        + b" AND pg_catalog.has_table_privilege('public','pg_catalog.pg_rewrite','select')"
+        + NO_PLAIN_READ,
     )
-)
-# A function that names the limit, reads a setting and sets one. strpos is the quickest test.
-_FUNCTIONS: Final = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
-_FIND_SAVER: Final = (
-    b"SELECT %%b::pg_catalog.oid,(SELECT proname FROM(SELECT proname,prosrc %b LIMIT %d)AS page"
-    b" WHERE CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'statement_timeout')>0"
-    b" THEN prosrc~*'current_setting|pg_settings|show'"
-    b" AND prosrc~*'set_config|(set|session) +statement_timeout|update +[a-z_.]*pg_settings'"
-    b" END LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1)"
-    % (_FUNCTIONS, FUNCTIONS_PER_PAGE, _FUNCTIONS, FUNCTIONS_PER_PAGE)
-    + _NO_PLAIN_READ,
 )
 
 _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, b"ms": 1}
@@ -103,11 +93,6 @@ _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 def show(replication: bool) -> Sql:
     return _SHOW_IN_WALSENDER if replication else _SHOW
-
-
-def find_saver(page: int) -> Sql:
-    """Its row has the page, the name of such a function on it, and the next page."""
-    return Sql(_FIND_SAVER, (b"%d" % page,) * 3)
 
 
 def begin_wrapper(query_size: int) -> tuple[bytes, ...]:
@@ -157,8 +142,8 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
 
 def mend(own: Limits, leaked: Limits) -> Sql:
     """For the session. A value that a reload of the server's configuration gave is left alone."""
-    select = _MEND % (own[STATEMENT], leaked[STATEMENT], own[LOCK], leaked[LOCK])
-    return Sql((_TIME_TO_MEND % own[STATEMENT], select))
+    rows = [b"%d,%d,'%b'" % (a, b, _as_shown(b)) for a, b in zip(own, leaked, strict=True)]
+    return Sql((_TIME_TO_MEND % own[STATEMENT], _MEND % (rows[STATEMENT], rows[LOCK])))
 
 
 def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
@@ -227,7 +212,7 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
-    return (b"SELECT " + b",".join(reads + sets) + _NO_PLAIN_READ,)
+    return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
 
 
 def _as_shown(value: int) -> bytes:

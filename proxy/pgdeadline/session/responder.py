@@ -37,6 +37,7 @@ from pgdeadline.wire.framing import (
     DATA_ROW,
     ERROR,
     IDLE,
+    IN_BLOCK,
     NOTICE,
     NOTIFICATION,
     PARAMETER_STATUS,
@@ -140,6 +141,8 @@ class Responder:
         return first is None or first.subject is not execution
 
     def _on_ready(self, execution: Execution, purpose: Purpose | None) -> None:
+        if execution.status == IN_BLOCK:
+            self._backend.account.note_block(True)
         if purpose is None or purpose is Purpose.FAIL or purpose is Purpose.RECOUNT_SYNCS:
             execution.readies += 1
         elif execution.status == IDLE and _went_ahead_of_query(execution, purpose):
@@ -261,7 +264,7 @@ class Responder:
             if exchange is not None and not exchange.subject.commits_after_tag():
                 self._release_success(exchange.subject)
             if _NO_BLOCKS in message:
-                self._backend.account.note_block_refused()
+                self._backend.account.note_block(False)
             self._ending.lose_server(message, now)
             return
         if exchange is not None:

@@ -2,15 +2,41 @@
 
 A statement waits for it, on its own budget, and a database can have any number of functions. So
 they are read a page at a time, oldest first. The search rests on the page that has such a function,
-or else on the last, where new ones appear.
+or else on the last, where new ones appear. Each page also says whether any write has a rule.
 """
 
 from math import inf
 from typing import Final
 
+from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.session.limit_sql import NO_PLAIN_READ
+
+FUNCTIONS_PER_PAGE: Final = 250
 FIRST_OID: Final = 16384  # the functions of Postgres itself come before it
 _ROUND_EVERY: Final = 10.0
 _PAGE_EVERY: Final = 0.1
+
+# A saver reads the limit, and also names it in a way that is neither a read nor a local change.
+# These patterns have no backslash, whose meaning depends on a setting.
+_READS: Final = (
+    b"(current_setting|show)[^a-z]*statement_timeout|current_setting[(] *[a-z_$]|pg_settings"
+)
+_HARMLESS: Final = (
+    b"(current_setting|show|local|name *=)[^a-z]*statement_timeout"
+    b"|set_config[^a-z]*statement_timeout[^a-z,]*,[^,]*,[^a-z]*true"
+)
+_FUNCTIONS: Final = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
+_SEARCH: Final = (
+    b"SELECT %%b::pg_catalog.oid,"
+    b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
+    b" WHERE CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'statement_timeout')>0"
+    b" THEN prosrc~*'%b' AND pg_catalog.regexp_replace(prosrc,'%b','','gi')"
+    b"~*'statement_timeout|update[^a-z]+(pg_catalog.)?pg_settings' END LIMIT 1),"
+    b"(SELECT oid %b OFFSET %d LIMIT 1),"
+    b"EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=%d AND ev_type<>'1')"
+    % (_FUNCTIONS, FUNCTIONS_PER_PAGE, _READS, _HARMLESS, _FUNCTIONS, FUNCTIONS_PER_PAGE, FIRST_OID)
+    + NO_PLAIN_READ,
+)
 
 
 class Savers:
@@ -18,29 +44,35 @@ class Savers:
         self._name = b""
         self._page = FIRST_OID  # where it starts
         self._has_more = False  # this round has yet to read that page
-        self._has_verdict = False
+        self._has_verdict = self._has_had_ddl = False
+        self._has_rules: bool | None = None
         self._asked_at = self._round_began_at = -inf
 
     def has_any(self) -> bool:
         return len(self._name) > 0
+
+    def may_have_rules(self) -> bool:
+        """False before the first search, which a timed statement waits for."""
+        return self._has_rules is True
 
     def has_verdict(self) -> bool:
         return self._has_verdict
 
     def is_due(self, is_new_query: bool, now: float) -> bool:
         """A new query is how a new function usually gets its first call."""
-        if not self._has_verdict:
+        if self._has_had_ddl or not self._has_verdict:
             return True
         is_wanted = is_new_query or self._has_more or self._is_round_due(now)
         return is_wanted and now - self._asked_at > _PAGE_EVERY
 
-    def page(self, now: float) -> int:
+    def search(self, now: float) -> Sql:
+        """Its row has the page, such a function on it, the next page, and whether rules exist."""
         starts_again = self._is_round_due(now) and not (self._has_more or self._name)
-        return FIRST_OID if starts_again else self._page
+        return Sql(_SEARCH, (b"%d" % (FIRST_OID if starts_again else self._page),) * 3)
 
-    def note_asked(self, page: int, now: float) -> None:
-        self._page, self._asked_at = page, now
-        if page == FIRST_OID or self._name:
+    def note_asked(self, search: Sql, now: float) -> None:
+        self._page, self._asked_at, self._has_had_ddl = int(search.values[0]), now, False
+        if self._page == FIRST_OID or self._name:
             self._round_began_at = now
 
     def note_page(self, page: int, name: bytes, next_page: int) -> bool:
@@ -54,9 +86,16 @@ class Savers:
             self._page = next_page
         return len(name) > 0 and name != had
 
+    def note_rules(self, has_any: bool) -> None:
+        self._has_rules = has_any
+
+    def note_ddl(self) -> None:
+        self._has_had_ddl = True
+
     def note_failure(self) -> None:
         """It may have cost a statement its budget, which must not happen to each one."""
         self._has_verdict, self._has_more = True, False
+        self._has_rules = self._has_rules is not False
 
     def _is_round_due(self, now: float) -> bool:
         return now - self._round_began_at > _ROUND_EVERY

@@ -214,7 +214,7 @@ class Sender:
         self._watch_if_first(execution)
         self._note_injection(injection)
         if injection.purpose is Purpose.FIND_SAVER:
-            self._backend.account.savers.note_asked(int(sql.values[0]), now)
+            self._backend.account.savers.note_asked(sql, now)
         as_query = job.request.type is RequestType.QUERY
         if as_query and (state.in_block() or not state.has_executed()):
             self._send_query(execution, sql, injection.purpose)
