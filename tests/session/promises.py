@@ -25,7 +25,7 @@ def check(rig, weathers, client_cancels, slot_times):
     budgets = allowances(rig, ledger)
     lateness = Lateness(rig, weathers, budgets)
     texts_arrive_as_written(rig)
-    first_block_in_a_pooler_is_the_clients(rig)
+    first_block_in_a_pooler_is_the_clients(rig, budgets)
     nothing_runs_twice(rig, budgets)
     compare_with_direct(rig, ledger)
     for allowance in budgets:
@@ -65,11 +65,12 @@ def texts_arrive_as_written(rig):
             assert is_bare and text == blanked and not only_observed, f"edited: {text!r}"
 
 
-def first_block_in_a_pooler_is_the_clients(rig):
+def first_block_in_a_pooler_is_the_clients(rig, budgets):
     """A pooler in statement mode hangs up at a block. Only a lock budget is worth that risk."""
     first = next((text for text in rig.server.texts if "BEGIN" in text), None)
     if rig.pooler and first is not None and not number_of(first):
-        assert re.search(r"set_config\('lock_timeout|SET LOCAL lock_timeout", first), first
+        queries = [each for each in budgets if each.request.kinds == "Q"]
+        assert any(each.lock_least < inf for each in queries), f"the proxy sent {first!r}"
 
 
 def nothing_runs_twice(rig, budgets):
