@@ -41,7 +41,7 @@ def test_a_query_gets_the_replies_that_it_would_without_the_proxy(shop, pooler, 
 
         return record(shop, server, conversation, timeout("10min").encode())[0][1:]
 
-    for name, sql in STATEMENTS.items():
+    for name, sql in (STATEMENTS | {"cursors": "TABLE pg_cursors"}).items():
         assert replies(pooled, sql) == replies(pooler, sql), name
 
 

@@ -30,7 +30,7 @@ class Overseer:
     def __init__(self, context: Context, relays: Collection[Relay]) -> None:
         self._context = context
         self._relays = relays
-        self.spoken: set[Relay] = set()  # each adds itself, so that idle ones need no look
+        self.spoken: set[Relay] = set()  # to the server, so that the others need no look
         self._wanted_at = monotonic() - _MAX_BETWEEN
         self._saw_waits = False
         self._in_vain = 0  # questions in a row that found no wait
@@ -57,7 +57,8 @@ class Overseer:
         while True:
             await asyncio.sleep(_SCAN_EVERY)
             now = monotonic()
-            if now - self._wanted_at >= self._between_questions(now):
+            since = now - self._wanted_at
+            if since >= _MIN_BETWEEN and since >= self._between_questions(now):
                 self._wanted_at = now
                 want()
 
@@ -92,7 +93,7 @@ class Overseer:
         for relay in list(self.spoken):
             if relay.session.is_inside():
                 inside.append(relay)
-            elif not (relay.session.is_holding() or relay.session.backlog()):
+            else:
                 self.spoken.remove(relay)
         return inside
 
@@ -109,7 +110,7 @@ class Overseer:
             elif oversight.blocking_due() <= now and not relay.session.is_pooled():
                 # Its waiter may not have come through this proxy.
                 between = min(between, _BETWEEN_IF_IDLE)
-        return max(between, _MIN_BETWEEN)
+        return between
 
 
 def _note_blocking(relay: Relay, blocking: Blocking, asked_at: float, now: float) -> None:

@@ -74,8 +74,6 @@ class Relay:
         try:
             if self._trace is not None:
                 self._trace.from_client(data)
-            if not self._closed:
-                self._spoken.add(self)
             self.session.client_data(data, _now())
             self.flow.note_read(len(data))
             self._act()
@@ -145,6 +143,7 @@ class Relay:
             return
         out = session.take_for_server()
         if out is not None:
+            self._spoken.add(self)
             if self.mark_commit is not None:
                 self.mark_commit(session.may_be_committing())
             if self._trace is not None:

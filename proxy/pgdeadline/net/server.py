@@ -42,7 +42,8 @@ from pgdeadline.wire.framing import ProtocolError
 
 _PERIODIC_EVERY: Final = 0.25
 _FADE_EVERY: Final = 5.0
-_CHECKED_AT_ONCE: Final = 200  # connections checked for a vanished peer each time: about 1 ms
+_CHECK_EVERY: Final = 3.0  # each connection, for a peer that has been gone for a minute
+_CHECKED_AT_ONCE: Final = 200  # about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
 _TRIM_AFTER: Final = 8  # sessions that have ended
 _OWN_HOLDINGS: Final = 30  # a session itself takes less memory than so many prepared names
@@ -93,6 +94,7 @@ class Proxy:
         self._faded_at = time.monotonic()
         self._lingering: set[Relay] = set()
         self._unchecked: list[Relay] = []
+        self._checked_at = time.monotonic()
         self.capacity = Capacity(lambda: len(self._relays) + len(self._lingering))
         self._by_key: dict[bytes, Relay] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -265,10 +267,11 @@ class Proxy:
         )
         # Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock.
         self._context.epoch = time.time() - time.monotonic()
-        self._unchecked = self._unchecked or list(self._relays)
+        now = time.monotonic()
+        if not self._unchecked and now - self._checked_at >= _CHECK_EVERY:
+            self._unchecked, self._checked_at = list(self._relays), now
         for _ in range(min(len(self._unchecked), _CHECKED_AT_ONCE)):
             self._unchecked.pop().drop_vanished_peers()
-        now = time.monotonic()
         self.bans.forget_past(now)
         if now - self._faded_at >= _FADE_EVERY:
             self.tally.queries.fade(now - self._faded_at)

@@ -14,7 +14,8 @@ _RUN: Final = (
     + messages.Execute.build(portal=b"")
     + messages.SYNC
 )
-_PARAMETER: Final = re.compile(rb"\$\d")  # a Query and a Bind without values fail differently
+# A Query and a Bind without values fail differently, and only a Bind's portal is a visible cursor.
+_DIFFERS: Final = re.compile(rb"\$\d|pg_cursor", re.IGNORECASE)
 
 
 def is_possible(request: Request) -> bool:
@@ -24,7 +25,7 @@ def is_possible(request: Request) -> bool:
         and len(statement.commands) == 1
         and statement.takes_snapshot  # unlike FETCH, whose rows a Query may get in binary
         and not statement.copy_in
-        and _PARAMETER.search(request.text) is None
+        and _DIFFERS.search(request.text) is None
     )
 
 
