@@ -1,6 +1,7 @@
 """Requests finished on time against offered load, for Postgres, PgBouncer and pgdeadline.
 
-At each load the contenders take turns, and get the same arrivals.
+The contenders get the same arrivals. Each has the machine to itself, since the idle backends of
+another's pool cost some virtual machines several points.
 """
 
 import asyncio
@@ -8,7 +9,7 @@ import re
 import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import uvloop
@@ -94,7 +95,7 @@ class Trial:
         return f"SET LOCAL statement_timeout = {max(1, int((due - now) * 1000))}; {self.query}"
 
     def with_tag(self, due, _):
-        return f"/*deadline='{due:.4f}'*/ {self.query}"
+        return f"/*deadline='{int(due * 1000)}'*/ {self.query}"
 
     def share(self, tally):
         return tally.on_time / self.options.seconds / self.capacity
@@ -108,33 +109,31 @@ class Trial:
             self.tuning[setting] = tally.on_time / seconds / self.capacity
         return max(self.tuning, key=self.tuning.get)
 
+    async def contender(self, name):
+        """Its server, as a context manager, and how the app words a request for it."""
+        if name == "postgres":
+            return nullcontext(self.postgres), self.with_timeout
+        if name == "pgbouncer":
+            progress("tuning PgBouncer")
+            return pooler(self.postgres, *await self.tune_pooler()), self.with_timeout
+        if name == "pgdeadline":
+            policy = f"[limits]\nconcurrency = {self.options.concurrency}\n"
+            return proxy(self.postgres, {"default": policy}), self.with_tag
+        return Proxy(self.postgres.url(USER, sslmode="disable"), *PROTECT), self.with_tag
+
     async def sweep(self, names):
         """Contender -> load -> tally."""
-        async with AsyncExitStack() as stack:
-            apps = {}
-            if "postgres" in names:
-                apps["postgres"] = App(self.postgres, self.with_timeout)
-            if "pgbouncer" in names:
-                progress("tuning PgBouncer")
-                server = stack.enter_context(pooler(self.postgres, *await self.tune_pooler()))
-                apps["pgbouncer"] = App(server, self.with_timeout)
-            if "pgdeadline" in names:
-                policy = f"[limits]\nconcurrency = {self.options.concurrency}\n"
-                server = stack.enter_context(proxy(self.postgres, {"default": policy}))
-                apps["pgdeadline"] = App(server, self.with_tag)
-            if "protect" in names:
-                url = self.postgres.url(USER, sslmode="disable")
-                apps["protect"] = App(stack.enter_context(Proxy(url, *PROTECT)), self.with_tag)
-            for app in apps.values():
-                await stack.enter_async_context(app)
-            tallies = {name: {} for name in apps}
-            for load in self.options.loads:
-                for name, app in apps.items():
-                    tallies[name][load] = tally = await app.offer(
-                        load * self.capacity, self.options.seconds, f"{self.options.seed} {load}"
-                    )
-                    progress(f"{load:g}x {name}: {self.share(tally):.0%}")
-            return tallies
+        tallies, options = {name: {} for name in names}, self.options
+        for name in names:
+            starting, statement = await self.contender(name)
+            with starting as server:
+                async with App(server, statement) as app:
+                    for load in options.loads:
+                        tallies[name][load] = tally = await app.offer(
+                            load * self.capacity, options.seconds, f"{options.seed} {load}"
+                        )
+                        progress(f"{load:g}x {name}: {self.share(tally):.0%}")
+        return tallies
 
     async def two_tenants(self):
         """Tenant -> tally. Each has its own database, app pool and half of the slots."""

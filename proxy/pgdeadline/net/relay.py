@@ -211,7 +211,10 @@ class Relay:
 
     def _tick(self) -> None:
         self._armed, self._timer = inf, None
-        self.report(self.session.tick)
+        if self.session.wake_at() > _now() + 0.001:  # what it was set for has ended
+            self._follow_timer()
+        else:
+            self.report(self.session.tick)
 
     def _close(self, end: End) -> None:
         if self._closed:
