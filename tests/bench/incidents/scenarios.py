@@ -151,8 +151,19 @@ OTHERS = {
     "runaway+healthy": both(runaway(), slow_but_healthy()),
     "hot-row+neighbour": both(hot_row(), neighbour()),
 }
+
+
+def varied(scenario, **changes):
+    """With a login for each request, the usual rates alone would overload two cores."""
+    share = 1 / 5 if changes.get("pooling") == "per request" else 1
+    streams = tuple(
+        each if each.mix else replace(each, rate=each.rate * share) for each in scenario.streams
+    )
+    return replace(scenario, streams=streams, **changes)
+
+
 VARIATIONS = OTHERS | {
-    f"{name}-{app}": replace(scenario, **changes)
+    f"{name}-{app}": varied(scenario, **changes)
     for app, changes in APPS.items()
     for name, scenario in SIX.items()
 }
