@@ -230,7 +230,13 @@ SAVERS = [
     "what := 'statement_timeout'; EXECUTE format('SET %I = %L', what, current_setting(what));",
     "UPDATE pg_settings SET setting = setting WHERE name = 'statement_timeout';",
 ]
+TAKE_THE_NAME = [
+    "saved := current_setting(what); PERFORM set_config(what, saved, false);",
+    "EXECUTE format('SET %I = %L', what, current_setting(what));",
+]
 HARMLESS = [
+    "saved := current_setting(what); PERFORM set_config(what, saved, true);",
+    "EXECUTE format('UPDATE t SET %I = %L', what, current_setting(what));",
     READ + "RETURN saved;",
     READ + "SET LOCAL statement_timeout = 0; PERFORM set_config('statement_timeout', saved, true);",
     "PERFORM set_config('statement_timeout', '5s', true); RETURN current_setting('app.tenant');",
@@ -239,16 +245,18 @@ HARMLESS = [
 ]
 
 
+@pytest.mark.parametrize("is_pooled", [False, True])
 def test_the_search_tells_savers_from_functions_that_only_look_like_them(
-    postgres, database, log_in
+    postgres, database, log_in, is_pooled
 ):
-    client, search = log_in(postgres, database=database), as_query(Savers().search(0))
-    for body in SAVERS + HARMLESS:
+    client, search = log_in(postgres, database=database), as_query(Savers().search(is_pooled, 0))
+    savers = SAVERS + TAKE_THE_NAME if is_pooled else SAVERS
+    for body in SAVERS + TAKE_THE_NAME + HARMLESS:
         client.run(
             "CREATE OR REPLACE FUNCTION f() RETURNS text LANGUAGE plpgsql"
             f" AS $$DECLARE saved text; what text; BEGIN {body} END$$"
         )
-        assert client.ask(search).rows[0][1] == ("f" if body in SAVERS else None), body
+        assert client.ask(search).rows[0][1] == ("f" if body in savers else None), body
 
 
 def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):

@@ -12,6 +12,15 @@ from tests.support.wire import SYNC, bind, execute, message, query
 TWO_COMMANDS = "SELECT 1; "
 
 
+@pytest.fixture(autouse=True)
+def _without_saver(shop):
+    """Behind a pooler, it would leave the shop with only the proxy's timer."""
+    made = shop.observer.value("SELECT pg_get_functiondef('unhurried'::regproc)")
+    shop.observer.run("DROP FUNCTION unhurried")
+    yield
+    shop.observer.run(made)
+
+
 @pytest.fixture(scope="module")
 def pooler(postgres):
     # The reset lets each conversation start alike.

@@ -112,8 +112,8 @@ class TimeoutInjector:
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
-        if harmless and timed and self._wants_search(job, wanted):
-            search = self._backend.account.savers.search(job.start_time)
+        if harmless and timed and not resumes and self._wants_search(job, wanted):
+            search = self._backend.account.savers.search(self._backend.is_pooled(), job.start_time)
             return _question(search, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):

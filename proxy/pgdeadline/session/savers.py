@@ -25,18 +25,33 @@ _HARMLESS: Final = (
     b"(current_setting|show|local|name *=)[^a-z]*statement_timeout"
     b"|set_config[^a-z]*statement_timeout[^a-z,]*,[^,]*,[^a-z]*true"
 )
-_FUNCTIONS: Final = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
-_SEARCH: Final = (
-    b"SELECT %%b::pg_catalog.oid,"
-    b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
-    b" WHERE CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'statement_timeout')>0"
+_NAMES_LIMIT: Final = (
+    b"CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'statement_timeout')>0"
     b" THEN prosrc~*'%b' AND pg_catalog.regexp_replace(prosrc,'%b','','gi')"
-    b"~*'statement_timeout|update[^a-z]+(pg_catalog.)?pg_settings' END LIMIT 1),"
-    b"(SELECT oid %b OFFSET %d LIMIT 1),"
-    b"EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=%d AND ev_type<>'1')"
-    % (_FUNCTIONS, FUNCTIONS_PER_PAGE, _READS, _HARMLESS, _FUNCTIONS, FUNCTIONS_PER_PAGE, FIRST_OID)
-    + NO_PLAIN_READ,
+    b"~*'statement_timeout|update[^a-z]+(pg_catalog.)?pg_settings' END" % (_READS, _HARMLESS)
 )
+# It reads and sets whichever setting it is told to. Only behind a pooler can that not be mended.
+_TAKES_NAME: Final = (
+    b" OR CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'current_setting')>0"
+    b" THEN prosrc~*'current_setting[(] *[a-z_$]'"
+    b" AND prosrc~*'set_config[(] *[a-z_$].*false|[^ a-z]set +[^a-z][is] ' END"
+)
+
+
+def _search(is_saver: bytes) -> tuple[bytes, ...]:
+    functions = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
+    return (
+        b"SELECT %%b::pg_catalog.oid,"
+        b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
+        b" WHERE %b LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1),"
+        b"EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=%d AND ev_type<>'1')"
+        % (functions, FUNCTIONS_PER_PAGE, is_saver, functions, FUNCTIONS_PER_PAGE, FIRST_OID)
+        + NO_PLAIN_READ,
+    )
+
+
+_SEARCH: Final = _search(_NAMES_LIMIT)
+_SEARCH_IF_POOLED: Final = _search(_NAMES_LIMIT + _TAKES_NAME)
 
 
 class Savers:
@@ -65,10 +80,11 @@ class Savers:
         is_wanted = is_new_query or self._has_more or self._is_round_due(now)
         return is_wanted and now - self._asked_at > _PAGE_EVERY
 
-    def search(self, now: float) -> Sql:
+    def search(self, is_pooled: bool, now: float) -> Sql:
         """Its row has the page, such a function on it, the next page, and whether rules exist."""
         starts_again = self._is_round_due(now) and not (self._has_more or self._name)
-        return Sql(_SEARCH, (b"%d" % (FIRST_OID if starts_again else self._page),) * 3)
+        page = b"%d" % (FIRST_OID if starts_again else self._page)
+        return Sql(_SEARCH_IF_POOLED if is_pooled else _SEARCH, (page,) * 3)
 
     def note_asked(self, search: Sql, now: float) -> None:
         self._page, self._asked_at, self._has_had_ddl = int(search.values[0]), now, False
