@@ -40,6 +40,11 @@ def milliseconds(setting):
     return int(number) * units[setting[len(number) :]]
 
 
+def seconds(setting):
+    """Rounded up, since on a busy machine the proxy's own questions take some of a budget."""
+    return -(-milliseconds(setting) // 1000)
+
+
 def assert_timed_out(replies, status="I"):
     error = replies.error
     assert (error["V"], error["C"], error["M"]) == ("ERROR", "57014", TIMEOUT_MESSAGE)

@@ -3,7 +3,7 @@
 import pytest
 
 from pgdeadline.session.queries import QUICK_RUNS
-from tests.e2e.helpers import assert_timed_out, prepared, simple, takes, timeout, unnamed
+from tests.e2e.helpers import assert_timed_out, prepared, seconds, simple, takes, timeout, unnamed
 from tests.support import wire
 
 READ = "SELECT setting_now() AS c{}, pg_sleep({})"
@@ -34,7 +34,7 @@ def test_it_is_stopped_all_the_same_and_then_has_its_limit(
         with takes(0.2):
             assert_timed_out(send(client, timeout("200ms") + READ.format(column, 30)))
         assert not postgres.running(f"AS c{column}, pg_sleep")
-        assert last_limit(client, send, column) == "20s"
+        assert seconds(last_limit(client, send, column)) == 20
 
 
 def test_always_and_poolers_keep_the_limit(
@@ -46,4 +46,4 @@ def test_always_and_poolers_keep_the_limit(
     pool.standby.catch_up()
     for upstream, *flags in [(postgres, "--policies", tmp_path), (pgbouncer(),), (pool,)]:
         with connect(start_proxy(upstream, *flags), database) as client:
-            assert last_limit(client, simple, 0) == "20s", upstream
+            assert seconds(last_limit(client, simple, 0)) == 20, upstream

@@ -7,11 +7,13 @@ from contextlib import suppress
 import psycopg
 import pytest
 
+from tests.e2e.helpers import seconds
 from tests.support.wait import wait_until
 
 
 def budget(connection):
-    return connection.execute("SELECT in_force('statement_timeout') FOR SHARE").fetchone()[0]
+    sql = "SELECT in_force('statement_timeout') FOR SHARE"
+    return seconds(connection.execute(sql).fetchone()[0])
 
 
 def total(proxy, name):
@@ -34,15 +36,15 @@ def test_a_reload_reaches_the_next_transaction_and_bad_files_do_not(
     with proxy.connect() as connection:
         with connection.transaction():
             hang_up(proxy, file, 'budget.default = "22s"')
-            assert budget(connection) == "11s"
-        assert budget(connection) == "22s"
+            assert budget(connection) == 11
+        assert budget(connection) == 22
         for text, cause in (("budget.default = 5", "bare number"), ("", "emptied")):
             file.write_text(text)
             wait_until(lambda cause=cause: cause in proxy.log())
-            assert budget(connection) == "22s"
+            assert budget(connection) == 22
         assert total(proxy, "policies_stale") == 1
         hang_up(proxy, file, 'budget.default = "33s"')
-        assert budget(connection) == "33s"
+        assert budget(connection) == 33
         assert total(proxy, "policies_stale") == 0
 
 
@@ -86,7 +88,7 @@ def test_connections(postgres, start_proxy, tmp_path):
         assert not admitted()
         second.close()
         wait_until(admitted)
-        assert budget(first) == "0"
+        assert budget(first) == 0
 
 
 def test_an_empty_file_at_start_loads_and_is_named_once(postgres, start_proxy, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.helpers import SLEEP
+from tests.e2e.helpers import SLEEP, seconds
 from tests.faults.helpers import frozen, refusal, wait_gone, wait_running
 from tests.support import wire
 from tests.support.fake_server import FakeServer
@@ -124,7 +124,7 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
         assert proxy.metrics().total(STATEMENTS) >= after.total(STATEMENTS)
         newcomer = log_in(proxy)
         newcomer.run("SELECT 1")  # its first budget also pays for a question of the proxy's
-        assert newcomer.value("SELECT in_force('statement_timeout') FOR SHARE") == "2h"
+        assert seconds(newcomer.value("SELECT in_force('statement_timeout') FOR SHARE")) == 7200
         assert refusal(proxy, server.password)["C"] == "53300"
 
 

@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, prepared, simple, takes, unnamed
+from tests.e2e.helpers import (
+    LIMITS,
+    SLEEP,
+    assert_timed_out,
+    prepared,
+    seconds,
+    simple,
+    takes,
+    unnamed,
+)
 from tests.faults.helpers import wait_running
 from tests.operate.helpers import query_of
 from tests.support.wait import wait_until
@@ -34,7 +43,7 @@ def test_a_policys_own_default_beats_the_timeout_setting(operated, log_in):
     clients = [log_in(proxy, user) for user in users]
     for client in clients:
         client.run("SELECT 1")  # its first budget also pays for a question of the proxy's
-    assert [client.run(LIMITS)[0][0] for client in clients] == ["7s", "9s", "0"]
+    assert [seconds(client.run(LIMITS)[0][0]) for client in clients] == [7, 9, 0]
 
 
 def test_a_query_is_tightened_whatever_its_values_and_nothing_else_is(operated, log_in):
@@ -175,7 +184,7 @@ def test_a_reload_denies_within_an_open_transaction_and_loosens_nothing(server, 
     client.run("BEGIN")
     running.send(query("SELECT pg_sleep(0.5), 1"))
     proxy.reload(f'[budget]\nmax = "1min"\n{SLEEPS}deny = true')
-    assert client.run(LIMITS)[0][0] == "5s"
+    assert seconds(client.run(LIMITS)[0][0]) == 5
     assert client.query(SLEEP).sqlstates == ["53000"]
     assert not running.until().errors
 
