@@ -259,12 +259,35 @@ def test_the_search_tells_savers_from_functions_that_only_look_like_them(
         assert client.ask(search).rows[0][1] == ("f" if body in savers else None), body
 
 
+ATOMIC = """CREATE OR REPLACE FUNCTION again() RETURNS text
+BEGIN ATOMIC SELECT set_config({0}, current_setting({0}), false); END"""
+
+
+def test_the_search_reads_a_body_that_is_stored_parsed(postgres, database, log_in):
+    client, search = log_in(postgres, database=database), as_query(Savers().search(False, 0))
+    for name, found in [("'statement_timeout'", "again"), ("'work_mem'", None)]:
+        client.run(ATOMIC.format(name))
+        assert client.ask(search).rows[0][1] == found
+
+
+def test_a_saver_that_is_found_too_late_has_its_leak_mended(
+    postgres, database, start_proxy, log_in
+):
+    harmless = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
+    postgres.sql(harmless, database=database)
+    proxy, call = start_proxy(postgres), timeout("20s") + "SELECT patient(true)"
+    client, other = log_in(proxy, database=database), log_in(proxy, database=database)
+    for _ in range(2):
+        client.run(call)
+    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    client.run(call)
+    other.run("CREATE TABLE t ()")
+    other.run(call)
+    assert client.value("SHOW statement_timeout") == "0"
+
+
 def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):
-    postgres.sql(
-        "CREATE FUNCTION again() RETURNS text BEGIN ATOMIC"
-        " SELECT set_config('statement_timeout', current_setting('statement_timeout'), false); END",
-        database=database,
-    )
+    postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
     with proxy.connect(database=database) as connection:
         connection.execute(TAG + f"SELECT again() AS c{next(_numbers)}")
         assert connection.execute("SHOW statement_timeout").fetchone() == ("0",)

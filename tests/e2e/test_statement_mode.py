@@ -7,7 +7,7 @@ from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, tim
 from tests.e2e.test_same_statements import STATEMENTS
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.wire import SYNC, bind, execute, message, query
+from tests.support.wire import SYNC, bind, execute, extended, message, query
 
 TWO_COMMANDS = "SELECT 1; "
 
@@ -61,17 +61,33 @@ def test_a_write_that_fails_is_described_first(pooler, pooled, log_in):
     assert replies.kinds == "TEZ" and replies[1:] == log_in(pooler).query(sql)
 
 
-@pytest.mark.parametrize("is_new", [False, True])
-def test_a_write_keeps_the_rows_of_its_rule(
-    postgres, database, servers, start_proxy, log_in, is_new
-):
+@pytest.mark.parametrize("made", ["first", "later", "elsewhere"])
+def test_a_write_keeps_the_rows_of_its_rule(postgres, database, servers, start_proxy, log_in, made):
     proxy = start_proxy(servers.enter_context(PgBouncer(postgres, "statement")))
     client, write = log_in(proxy, database=database), timeout("10min") + "INSERT INTO t VALUES (5)"
     client.run("CREATE TABLE t (n int)")
-    if is_new:
+    if made != "first":
         client.run(write)
-    client.run("CREATE RULE r AS ON INSERT TO t DO INSTEAD SELECT new.n")
-    assert client.value(write) == "5"
+    maker = log_in(postgres, database=database) if made == "elsewhere" else client
+    maker.run("CREATE SEQUENCE runs")
+    maker.run("CREATE RULE r AS ON INSERT TO t DO INSTEAD SELECT nextval('runs')")
+    assert [client.query(write).kinds for _ in range(2)] == ["TDCZ"] * 2
+    assert client.value(write) == "3"
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("begin", ["BEGIN", "BEGIN ISOLATION LEVEL SERIALIZABLE"])
+def test_a_block_that_a_pipeline_begins_and_ends_is_not_shown_to_the_pooler(
+    pooler, start_proxy, log_in, is_first, begin
+):
+    steps = [begin, "LOCK items", "TABLE items", "UPDATE items SET name = name", "COMMIT"]
+    for tags in ([""] + [timeout("10min")] * 3 + [""], [timeout("10min")] * 5):
+        client = log_in(start_proxy(pooler))
+        if not is_first:
+            client.run(timeout("10min") + "SELECT 1")
+        pipeline = b"".join(extended(tag + sql) for tag, sql in zip(tags, steps, strict=True))
+        replies = client.ask(pipeline + SYNC)
+        assert not replies.errors and replies == log_in(pooler).ask(pipeline + SYNC)
 
 
 def test_only_a_lock_budget_on_several_commands_risks_a_block(pooler, start_proxy, log_in, direct):

@@ -452,7 +452,7 @@ class Postgres:
         if self.pages is None:
             raise Failure("42501")
         is_last = page + 1 == FIRST_OID + len(self.pages)
-        return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1), "f"]
+        return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
 
     def _select(self, sql):
         if sql.startswith("SHOW"):

@@ -101,3 +101,17 @@ def test_nothing_is_searched_for_a_route_that_sets_no_limits():
     rig.wait(11)
     assert not has_limit(rig, "/*route='plain'," + WRITE[2:])
     assert pages_read(rig) == [0]
+
+
+def test_a_session_that_sets_no_more_limits_is_checked_for_a_leak_all_the_same():
+    def checks():
+        return sum(text.startswith("SHOW") for text in rig.server.texts)
+
+    rig = rig_with([None])
+    for sql in (WRITE, WRITE, "SELECT work(1, 1)"):
+        rig.query(sql)
+    before = checks()
+    rig.wait(11)
+    for _ in range(3):
+        rig.query("SELECT work(1, 1)")
+    assert checks() == before + 1

@@ -19,6 +19,7 @@ from pgdeadline.session.ending import End
 from pgdeadline.session.session import Session
 
 _UPLOAD_STEP: Final = 1024  # less is SQL of ours, which even a frozen backend's kernel takes
+_TIMER_STEP: Final = 0.001  # uvloop rounds to this, and would spin on a shorter delay
 _now: Final = monotonic  # compiled code would look an imported name up at each call
 
 log = logging.getLogger("pgdeadline")
@@ -203,15 +204,14 @@ class Relay:
             self._timer.cancel()
         self._armed = at
         delay = at - _now()
-        # uvloop rounds to milliseconds, and would spin on a shorter delay.
-        self._timer = self._loop.call_later(max(delay, 0.001) if delay > 0 else 0, self._tick)
+        self._timer = self._loop.call_later(max(delay, _TIMER_STEP) if delay > 0 else 0, self._tick)
 
     def _wake(self) -> None:
         self.report(self.session.tick)
 
     def _tick(self) -> None:
         self._armed, self._timer = inf, None
-        if self.session.wake_at() > _now() + 0.001:  # what it was set for has ended
+        if self.session.wake_at() > _now() + _TIMER_STEP:  # what it was set for has ended
             self._follow_timer()
         else:
             self.report(self.session.tick)

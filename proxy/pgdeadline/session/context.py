@@ -11,7 +11,7 @@ from pgdeadline.policy.gate import Gatekeeper, Gates
 from pgdeadline.policy.policies import Policies
 from pgdeadline.protect.protector import Protector
 from pgdeadline.protocol.login import Login
-from pgdeadline.session.account import Account
+from pgdeadline.session.account import AccountTraits
 from pgdeadline.session.tally import Tally
 from pgdeadline.wire import quick
 
@@ -29,7 +29,7 @@ class UpstreamTraits:
         self._makes_up_keys = False
         self._passes_on_pids = True
         self._flush_honoured_at = inf  # for the first time
-        self._accounts: dict[tuple[str, str], Account] = {}
+        self._accounts: dict[tuple[str, str], AccountTraits] = {}
         self._answers_reservations = False
         self._has_failed_cancel = False
         self._ignored = 0
@@ -42,12 +42,12 @@ class UpstreamTraits:
         """Where one key was not its backend's, another that is may be so by chance."""
         return self._passes_on_pids
 
-    def account(self, user: str, database: str) -> Account:
+    def account(self, user: str, database: str) -> AccountTraits:
         accounts, key = self._accounts, (user, database)
         if key not in accounts:
             if len(accounts) >= MAX_ACCOUNTS:
                 del accounts[next(iter(accounts))]
-            accounts[key] = Account(database)
+            accounts[key] = AccountTraits(database)
         return accounts[key]
 
     def takes_reservations(self, now: float) -> bool:
@@ -123,6 +123,10 @@ class Backend:
 
     def is_pooled(self) -> bool:
         return self._pooled
+
+    def may_refuse_blocks(self) -> bool:
+        """A ReadyForQuery within one could then cost the connection."""
+        return self._pooled and self.account.allows_blocks() is not True
 
     def real_pid(self) -> int | None:
         """None if a pooler has made it up."""

@@ -1,5 +1,6 @@
 """Takes the client's requests in order, and has each decided on and carried out."""
 
+from math import inf
 from typing import Final
 
 from pgdeadline.protocol.client_reader import ClientReader, describe_fault
@@ -18,6 +19,7 @@ from pgdeadline.session.execution import Failure, Injection, Purpose, Queue, has
 from pgdeadline.session.guard import Guard
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.job import Job
+from pgdeadline.session.reservation import FLUSH_PATIENCE
 from pgdeadline.session.rollback import IdleRollback
 from pgdeadline.session.scheduler import Scheduler
 from pgdeadline.session.sender import Sender
@@ -224,15 +226,29 @@ class Dispatcher:
     def _hold(self, hold: Hold, job: Job | None, now: float) -> bool:
         """Also has the server send the replies that the request is waiting for."""
         queue, last = self._queue, self._queue.last()
-        self._waiting.hold(hold, job, now)
         if last is not None and last.purpose is None and not last.is_synced():
             # Some poolers ignore Flush, and none ignores Sync. The server does, during a COPY.
             earlier = last.subject.job
             plain = not (earlier.statement.copy_in or earlier.observe_only)
-            if self._aborted.is_open() or (plain and job is not None and self._may_sync(hold, job)):
+            if self._aborted.is_open():
                 self._sender.sync(last.subject, Purpose.SYNC)
+            elif plain and job is not None and self._may_sync(hold, job):
+                sync_at = self._sync_at(now)
+                if sync_at <= now:
+                    self._sender.sync(last.subject, Purpose.SYNC)
+                else:
+                    hold = Hold(hold.reason, min(hold.until, sync_at), hold.question)
+        self._waiting.hold(hold, job, now)
         queue.flush()
         return False
+
+    def _sync_at(self, now: float) -> float:
+        """A pooler that refuses blocks lets one through that begins and ends between two Syncs."""
+        if not (self._state.in_block() and self._backend.may_refuse_blocks()):
+            return now
+        if self._backend.upstream.is_known_to_honour_flush():
+            return inf
+        return self._waiting.held_since(now) + FLUSH_PATIENCE
 
     def _may_sync(self, hold: Hold, job: Job) -> bool:
         if hold.reason is Reason.CANCEL or self._queue.owes_ready():

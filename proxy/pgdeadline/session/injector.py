@@ -1,29 +1,20 @@
-"""Chooses the SQL that puts a budget into the server without changing the statement's result.
+"""Chooses the SQL that puts a budget into the server, and knows which limits are in force there.
 
-The client's text is never edited, so ours goes ahead of it in the same write:
-
-- In a block, as a request of its own. It outlasts the statement, so the session's values are put
-  back before anything that should not have ours. SAVEPOINT is one of those, which is why
-  ROLLBACK TO always returns to the session's values.
-- In autocommit, a Query is wrapped: BEGIN and our SQL, the Query, COMMIT. Behind a pooler that
-  may refuse a block, it goes as extended messages instead.
-- In autocommit, extended messages get ours in the same batch, and only with their Execute in hand.
-
-The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
-`Statement.set_local` says where that is harmless.
+In a block ours outlasts the statement, so the session's values are put back before anything that
+should not have ours. SAVEPOINT is one of those, which is why ROLLBACK TO always returns to the
+session's values.
 
 Our timer covers every statement as well. So a query that has always been quick needs less: in a
 transaction a slightly looser limit that is in force stays, and a read in autocommit gets none.
 """
 
-from enum import Enum, auto
 from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
 from pgdeadline.protocol import extended_query
 from pgdeadline.protocol.own_sql import Sql
-from pgdeadline.protocol.request import NO_STATEMENT, RequestType
+from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
@@ -31,7 +22,8 @@ from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
 from pgdeadline.session.job import Job
 from pgdeadline.session.leaks import Leaks, limits_set_by
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
-from pgdeadline.sql.statement import Command, Kind, SetLocal
+from pgdeadline.session.placement import Method, Placement
+from pgdeadline.sql.statement import Command
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
@@ -39,24 +31,14 @@ _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to sav
 _CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
 
 
-class Method(Enum):
-    """What this session's server lets us do."""
-
-    UNKNOWN = auto()
-    SET_CONFIG = auto()
-    SET_LOCAL = auto()  # set_config is revoked
-    NONE = auto()  # it cannot even SHOW the limits, like a pooler's console
-
-
 class TimeoutInjector:
     def __init__(self, state: ServerState, backend: Backend) -> None:
         self._state = state
         self._backend = backend
-        self._method = Method.UNKNOWN
+        self._placement = Placement(state, backend)
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
-        self._may_search = False  # the functions, for one that saves a limit
-        self._has_searched = False  # for the request that is waiting
+        self._has_searched = False  # the functions, for the request that is waiting
         self._leaks = Leaks()
         self._mend: Sql | None = None  # for a leak that has been found
         # Of the current transaction.
@@ -89,8 +71,8 @@ class TimeoutInjector:
     def plan(self, job: Job, left: float, set_limits: bool) -> Injection:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
         state, statement, budget = self._state, job.statement, job.budget
-        first = statement.first_command()
-        if (self._leaks.wants_check() or self._mend is not None) and self._may_check(job):
+        first, placement = statement.first_command(), self._placement
+        if (self._wants_check(job) or self._mend is not None) and placement.may_check(job):
             if self._mend is None:
                 return _question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
             return _question(self._mend, Purpose.MEND_LEAK)
@@ -102,7 +84,7 @@ class TimeoutInjector:
             or first is Command.ROLLBACK_TO
         ):
             return NO_INJECTION
-        harmless = set_limits and self._is_harmless(job)
+        method, harmless = placement.method(), set_limits and placement.is_harmless(job)
         wanted = self._wanted(job, budget, left) if budget is not None and harmless else NO_LIMITS
         if job.is_commit() and len(statement.commands) == 1:
             wanted = (self._applied[STATEMENT], 0)  # the server's timer is off while it commits
@@ -116,20 +98,22 @@ class TimeoutInjector:
             search = self._backend.account.savers.search(self._backend.is_pooled(), job.start_time)
             return _question(search, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
-            if self._method is Method.UNKNOWN and timed and set_limits and self._may_identify(job):
+            if method is Method.UNKNOWN and timed and set_limits and placement.may_identify(job):
                 return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
             return self._leave_as_is()
         is_lone_query = not state.in_transaction() and job.request.simple
         # Ahead of any BEGIN of ours, since the answer also shows a pooler whose key looks real.
-        if self._method is Method.UNKNOWN and (is_lone_query or self._may_select(job)):
+        if method is Method.UNKNOWN and (is_lone_query or self._may_select(job)):
             return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
-        wraps = is_lone_query and self._may_wrap(job)
+        wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
-        if self._may_select(job) and self._method is Method.SET_CONFIG:
-            injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
-            injection.extends = is_lone_query and not wraps
+        if self._may_select(job) and method is Method.SET_CONFIG:
+            extends, save = is_lone_query and not wraps, self._may_go_unanswered(job)
+            no_rules = extends and extended_query.may_fire_rule(job.request)
+            injection = self._compare_and_set(wanted, name, begin, save, no_rules)
+            injection.extends = extends
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
-        elif self._method is Method.NONE or not (state.in_block() or wraps):
+        elif method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
         elif self._shown is None:
             return _question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
@@ -147,8 +131,9 @@ class TimeoutInjector:
 
     def plan_restore(self) -> Injection:
         """Takes our limits out at once, where that needs no question first."""
-        if self._method is Method.SET_CONFIG and self._has_snapshot and self.has_limits_in_force():
-            return self._compare_and_set(NO_LIMITS, b"", (), False)
+        may_select = self._placement.method() is Method.SET_CONFIG and self._has_snapshot
+        if may_select and self.has_limits_in_force():
+            return self._compare_and_set(NO_LIMITS, b"", (), False, False)
         return NO_INJECTION
 
     def note_sent(self, injection: Injection) -> None:
@@ -169,8 +154,8 @@ class TimeoutInjector:
             self._backend.account.savers.note_ddl()
         if limits != NO_LIMITS and stats is not None:
             # A pooler's next backend is not the one to mend.
-            mendable = self._method is Method.SET_CONFIG and not self._backend.is_pooled()
-            if mendable and job.request.executes:
+            may_mend = self._placement.method() is Method.SET_CONFIG
+            if may_mend and not self._backend.is_pooled() and job.request.executes:
                 self._leaks.note_run(limits, self._own, stats)
         else:
             for which in limits_set_by(job):
@@ -186,7 +171,7 @@ class TimeoutInjector:
         self._unread_rows, self._has_snapshot, self._is_saved = 0, False, False
 
     def note_revoked(self) -> None:
-        self._method = Method.SET_LOCAL
+        self._placement.note_method(Method.SET_LOCAL)
 
     def read_limits(self, kept: Limits, row: bytes) -> None:
         """Takes the row of our SELECT. Raises ProtocolError."""
@@ -204,11 +189,11 @@ class TimeoutInjector:
         """There are no rows if the server could not answer. Raises ProtocolError."""
         values = [_columns(row, 1)[0] for row in rows]
         if question is Purpose.ASK_PRIVILEGE:
-            self._method = Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL
+            self._placement.note_method(Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL)
             identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
-            self._may_search = identity[4:] == [b"t"]
+            self._placement.note_catalogs(identity[4:] == [b"t"])
             return
         if question is Purpose.MEND_LEAK:
             self._mend = None
@@ -216,7 +201,7 @@ class TimeoutInjector:
         try:
             statement, lock = [limit_sql.read_setting(value) for value in values]
         except (ValueError, ProtocolError):
-            self._method = Method.NONE
+            self._placement.note_method(Method.NONE)
             self._leaks.forget()
             return
         if question is Purpose.FIND_LEAK:
@@ -236,10 +221,9 @@ class TimeoutInjector:
         savers = self._backend.account.savers
         if not rows:
             savers.note_failure()
-            self._may_search = was_stopped  # another error would come again, and fail a transaction
+            self._placement.note_catalogs(was_stopped)  # any other error would come again
             return b""
-        columns = _columns(rows[0], 4)
-        savers.note_rules(columns[3] != b"f")
+        columns = _columns(rows[0], 3)
         name = columns[1] or b""
         return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
 
@@ -249,50 +233,6 @@ class TimeoutInjector:
         value = limit_sql.read_setting(shown)
         is_ours = value == limit_sql.pick(which, applied) and self.is_ours(which, applied)
         return limit_sql.pick(which, self._own) if is_ours else value
-
-    def _is_harmless(self, job: Job) -> bool:
-        """Whether SQL of ours ahead of this statement leaves its result as it is."""
-        request, statement, state = job.request, job.statement, self._state
-        if statement.set_local is SetLocal.NEVER or not request.executes:
-            return False
-        if self._backend.replication and request.type is not RequestType.QUERY:
-            return False
-        if request.uses_portal == b"" and self._backend.is_pooled():
-            return False  # ours would need a named portal, which Supavisor garbles
-        if state.in_block():
-            return not job.starts_by_ending_transaction()
-        if statement.set_local is SetLocal.IN_BLOCK:
-            return False
-        if request.simple:
-            # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
-            plain = not state.has_executed() and statement.in_block_after is None
-            return plain and (self._may_wrap(job) or self._may_extend(job))
-        # An extension's DDL may refuse our transaction, and then we must be able to send it again.
-        whole = request.binds is not None
-        return (
-            statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
-        )
-
-    def _may_wrap(self, job: Job) -> bool:
-        """Where our BEGIN may cost the connection, only a lock budget is worth it: no timer can
-        stand in for that."""
-        backend, budget = self._backend, job.budget
-        if not backend.is_pooled() or backend.replication:
-            return True
-        allowed = backend.account.allows_blocks()
-        if allowed is not None:
-            return allowed
-        return budget is not None and budget.has_lock_budget() and not self._may_extend(job)
-
-    def _may_extend(self, job: Job) -> bool:
-        """What is still unknown here will be asked before the Query is sent."""
-        if self._state.is_batch_open() or not extended_query.is_possible(job.request):
-            return False
-        if self._method is not Method.SET_CONFIG:
-            return self._method is Method.UNKNOWN
-        is_searched = self._may_search and job.budget is not None and job.budget.rule.set_local
-        has_no_rules = is_searched and not self._backend.account.savers.may_have_rules()
-        return has_no_rules or not extended_query.may_fire_rule(job.request)
 
     def _wanted(self, job: Job, budget: Budget, left: float) -> Limits:
         if not budget.rule.set_local:
@@ -305,11 +245,19 @@ class TimeoutInjector:
         )
         return 0 if is_unsafe else milliseconds(left), milliseconds(budget.lock_left(left))
 
+    def _wants_check(self, job: Job) -> bool:
+        """The row of our next SELECT would show a leak too, but there may be none."""
+        leaks, savers = self._leaks, self._backend.account.savers
+        if leaks.has_suspects() or not leaks.has_unchecked():
+            return leaks.has_suspects()
+        is_stale = self._placement.may_read_catalogs() and savers.is_round_due(job.start_time)
+        return is_stale or savers.has_any()
+
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
         stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
         savers = backend.account.savers
         return (
-            self._may_search
+            self._placement.may_read_catalogs()
             and not self._has_searched
             and stats is not None
             and budget is not None
@@ -346,34 +294,13 @@ class TimeoutInjector:
         alone = not self._state.in_block() and len(job.statement.commands) <= 1
         return job.statement.takes_snapshot or self._has_snapshot or alone
 
-    def _may_check(self, job: Job) -> bool:
-        """Only between transactions, where no rollback could undo the mending."""
-        state = self._state
-        return not (
-            state.in_block()
-            or state.is_batch_open()
-            or job.statement is NO_STATEMENT
-            or job.observe_only
-        )
-
-    def _may_identify(self, job: Job) -> bool:
-        """Only a cancel can stop it, and one in bulk needs to know the backend."""
-        backend, budget = self._backend, job.budget
-        return (
-            budget is not None
-            and budget.rule.set_local
-            and job.request.executes
-            and Command.OTHER in job.statement.commands
-            and not (backend.is_pooled() or backend.replication)
-            and not (self._state.in_block() or self._state.has_work())
-        )
-
     def _may_go_unanswered(self, job: Job) -> bool:
         """Whether the next statement may have to be sent before the row of our SELECT has come."""
         return not (job.request.synced or self._backend.upstream.is_known_to_honour_flush())
 
     def _is_new_name(self, job: Job) -> bool:
-        usable = self._method is Method.UNKNOWN or self._method is Method.SET_CONFIG
+        method = self._placement.method()
+        usable = method is Method.UNKNOWN or method is Method.SET_CONFIG
         return job.application_name != self._application_name and usable and self._may_select(job)
 
     def _is_in_force(self, wanted: Limits) -> bool:
@@ -390,7 +317,7 @@ class TimeoutInjector:
         return injection
 
     def _compare_and_set(
-        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool
+        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool, no_rules: bool
     ) -> Injection:
         applied = self._applied
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
@@ -403,7 +330,9 @@ class TimeoutInjector:
         own = None if self._is_saved and self._unread_rows > 0 else self._own
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
-        injection.sql = limit_sql.compare_and_set(wanted, restored, own, name, begin, save)
+        injection.sql = limit_sql.compare_and_set(
+            wanted, restored, own, name, begin, save, no_rules
+        )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
         injection.saves = save and wanted != NO_LIMITS

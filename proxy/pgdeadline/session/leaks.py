@@ -55,8 +55,11 @@ class Leaks:
         self._last: list[Run] = []  # of the last that had limits, if it was not checked
         self._to_check: list[Run] = []
 
-    def wants_check(self) -> bool:
+    def has_suspects(self) -> bool:
         return len(self._to_check) > 0
+
+    def has_unchecked(self) -> bool:
+        return len(self._last) > 0
 
     def note_run(self, limits: Limits, own: Limits, stats: QueryStats) -> None:
         for which in self._changed:
@@ -104,6 +107,7 @@ class Leaks:
 
     def check(self, shown: Limits) -> Limits:
         """Takes the session's values between transactions, and gives what they should be."""
+        self._doubt_last()
         own = _without_ours(shown, self._to_check)
         for stats in {run[2] for run in self._to_check}:
             owed = max(0, stats.leak_checks_owed - 1)

@@ -13,7 +13,7 @@ from pgdeadline.protocol.server_state import Batch, ServerState
 from pgdeadline.session.context import Backend
 from pgdeadline.session.job import Job
 
-_FLUSH_PATIENCE: Final = 0.1  # for a pooler that has never answered a Flush, and may ignore it
+FLUSH_PATIENCE: Final = 0.1  # for a pooler that has never answered a Flush, and may ignore it
 _PROMPT: Final = 0.05  # an answer this soon after our Sync was caused by it
 
 
@@ -30,7 +30,7 @@ class Reservation:
         self._backend = backend
         self._state = state
         self._stage = Stage.NONE
-        self._patience = _FLUSH_PATIENCE
+        self._patience = FLUSH_PATIENCE
         self._queued_at = self._synced_at = 0.0
         self._expires = True  # clean-up does not, so nothing would end its tries
         self._sync_at = inf
@@ -66,7 +66,7 @@ class Reservation:
             self._stage = Stage.HELD
             upstream.note_reservation_answered()
         elif now - self._synced_at < max(_PROMPT, (self._synced_at - self._queued_at) / 4):
-            self._stage, self._patience = Stage.READY, _FLUSH_PATIENCE
+            self._stage, self._patience = Stage.READY, FLUSH_PATIENCE
             upstream.note_flush_ignored(self._queued_at, now)
         else:  # it was the queue that was long, so we join it again and wait longer
             self._stage = Stage.NONE if self._expires else Stage.READY

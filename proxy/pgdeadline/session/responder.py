@@ -22,7 +22,7 @@ from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Ret
 from pgdeadline.session.finisher import Finisher, is_close_to_limit
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB
-from pgdeadline.session.limit_sql import LOCK, NO_LIMITS
+from pgdeadline.session.limit_sql import FOUND_RULE, LOCK, NO_LIMITS
 from pgdeadline.session.outcomes import LOCK_TIMEOUT, OK, TIMEOUT
 from pgdeadline.session.retries import Cause
 from pgdeadline.session.watchdog import Watchdog
@@ -279,6 +279,8 @@ class Responder:
         sets_limits = purpose is Purpose.SET_LIMITS or purpose is Purpose.CATCH_LATE_TIMER
         if sets_limits and _is_denial(fields):
             self._injector.note_revoked()
+        elif sets_limits and _found_rule(fields):
+            self._backend.account.note_rule()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
         for skipped in others:
@@ -357,9 +359,9 @@ class Responder:
             return None
         synced = execution.job.request.synced or (first is not None and first.purpose is None)
         if purpose is Purpose.SET_LIMITS:
-            if not _is_denial(fields) or execution.was_in_block:
+            if not (_is_denial(fields) or _found_rule(fields)) or execution.was_in_block:
                 return None
-            return retries.next_attempt(execution, data, synced, now, Cause.SET_CONFIG_REVOKED)
+            return retries.next_attempt(execution, data, synced, now, Cause.OUR_SQL_FAILED)
         if purpose is not None or not self._did_nothing(execution, fields):
             return None
         if retries.refuses_our_transaction(execution, fields):
@@ -414,3 +416,7 @@ def _commits_before_last_tag(execution: Execution) -> bool:
 
 def _is_denial(fields: Fields) -> bool:
     return fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
+
+
+def _found_rule(fields: Fields) -> bool:
+    return FOUND_RULE in fields.get(errors.MESSAGE, b"")

@@ -3,7 +3,7 @@
 - DDL whose lock budget ran out. While it backs off it waits for no lock, so the traffic that had
   queued behind it gets through.
 - A statement that refused the transaction that our own SQL had put it in.
-- A statement that never ran, because our own SQL ahead of it was not allowed.
+- A statement that never ran, because our own SQL ahead of it was not allowed, or found a rule.
 """
 
 from enum import Enum, auto
@@ -23,7 +23,7 @@ MAX_KEPT: Final = 1 << 20  # a larger request is let go once it is written
 class Cause(Enum):
     NO_LOCK = auto()
     REFUSES_TRANSACTION = auto()
-    SET_CONFIG_REVOKED = auto()
+    OUR_SQL_FAILED = auto()
 
 
 def is_worth_keeping(execution: Execution, size: int) -> bool:

@@ -2,7 +2,7 @@
 
 A statement waits for it, on its own budget, and a database can have any number of functions. So
 they are read a page at a time, oldest first. The search rests on the page that has such a function,
-or else on the last, where new ones appear. Each page also says whether any write has a rule.
+or else on the last, where new ones appear.
 """
 
 from math import inf
@@ -30,6 +30,13 @@ _NAMES_LIMIT: Final = (
     b" THEN prosrc~*'%b' AND pg_catalog.regexp_replace(prosrc,'%b','','gi')"
     b"~*'statement_timeout|update[^a-z]+(pg_catalog.)?pg_settings' END" % (_READS, _HARMLESS)
 )
+# A BEGIN ATOMIC body is stored parsed: the oids of the functions that it calls, and each byte of a
+# constant. To print it as SQL would wait for its tables' locks.
+_IS_ATOMIC: Final = (
+    b" OR CASE WHEN prosrc='' THEN(SELECT p::text~ALL(ARRAY['funcid 2078 ','funcid (2077|3294) ',"
+    b"' %b '])FROM pg_catalog.pg_proc AS p WHERE p.oid=page.oid)END"
+    % b" ".join([b"%d" % byte for byte in b"statement_timeout"])
+)
 # It reads and sets whichever setting it is told to. Only behind a pooler can that not be mended.
 _TAKES_NAME: Final = (
     b" OR CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'current_setting')>0"
@@ -43,15 +50,14 @@ def _search(is_saver: bytes) -> tuple[bytes, ...]:
     return (
         b"SELECT %%b::pg_catalog.oid,"
         b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
-        b" WHERE %b LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1),"
-        b"EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=%d AND ev_type<>'1')"
-        % (functions, FUNCTIONS_PER_PAGE, is_saver, functions, FUNCTIONS_PER_PAGE, FIRST_OID)
+        b" WHERE %b LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1)"
+        % (functions, FUNCTIONS_PER_PAGE, is_saver, functions, FUNCTIONS_PER_PAGE)
         + NO_PLAIN_READ,
     )
 
 
-_SEARCH: Final = _search(_NAMES_LIMIT)
-_SEARCH_IF_POOLED: Final = _search(_NAMES_LIMIT + _TAKES_NAME)
+_SEARCH: Final = _search(_NAMES_LIMIT + _IS_ATOMIC)
+_SEARCH_IF_POOLED: Final = _search(_NAMES_LIMIT + _IS_ATOMIC + _TAKES_NAME)
 
 
 class Savers:
@@ -60,29 +66,27 @@ class Savers:
         self._page = FIRST_OID  # where it starts
         self._has_more = False  # this round has yet to read that page
         self._has_verdict = self._has_had_ddl = False
-        self._has_rules: bool | None = None
         self._asked_at = self._round_began_at = -inf
 
     def has_any(self) -> bool:
         return len(self._name) > 0
 
-    def may_have_rules(self) -> bool:
-        """False before the first search, which a timed statement waits for."""
-        return self._has_rules is True
-
     def has_verdict(self) -> bool:
         return self._has_verdict
+
+    def is_round_due(self, now: float) -> bool:
+        return now - self._round_began_at > _ROUND_EVERY
 
     def is_due(self, is_new_query: bool, now: float) -> bool:
         """A new query is how a new function usually gets its first call."""
         if self._has_had_ddl or not self._has_verdict:
             return True
-        is_wanted = is_new_query or self._has_more or self._is_round_due(now)
+        is_wanted = is_new_query or self._has_more or self.is_round_due(now)
         return is_wanted and now - self._asked_at > _PAGE_EVERY
 
     def search(self, is_pooled: bool, now: float) -> Sql:
-        """Its row has the page, such a function on it, the next page, and whether rules exist."""
-        starts_again = self._is_round_due(now) and not (self._has_more or self._name)
+        """Its row has the page, such a function on it, and the next page."""
+        starts_again = self.is_round_due(now) and not (self._has_more or self._name)
         page = b"%d" % (FIRST_OID if starts_again else self._page)
         return Sql(_SEARCH_IF_POOLED if is_pooled else _SEARCH, (page,) * 3)
 
@@ -102,16 +106,9 @@ class Savers:
             self._page = next_page
         return len(name) > 0 and name != had
 
-    def note_rules(self, has_any: bool) -> None:
-        self._has_rules = has_any
-
     def note_ddl(self) -> None:
         self._has_had_ddl = True
 
     def note_failure(self) -> None:
         """It may have cost a statement its budget, which must not happen to each one."""
         self._has_verdict, self._has_more = True, False
-        self._has_rules = self._has_rules is not False
-
-    def _is_round_due(self, now: float) -> bool:
-        return now - self._round_began_at > _ROUND_EVERY

@@ -204,22 +204,25 @@ class Sender:
 
     def ask(self, job: Job, injection: Injection, now: float) -> None:
         """Sends SQL whose answer the request needs, on that request's clock."""
-        state, sql = self._state, injection.sql
+        state, backend, sql = self._state, self._backend, injection.sql
         assert sql is not None
         execution = self._execution(job, injection, now)
         execution.own_purpose = injection.purpose
         between_transactions = not (execution.was_in_block or execution.was_in_batch)
-        execution.waits_for_pooler = between_transactions and self._backend.is_pooled()
+        execution.waits_for_pooler = between_transactions and backend.is_pooled()
         self._reservation.end()
         self._watch_if_first(execution)
         self._note_injection(injection)
         if injection.purpose is Purpose.FIND_SAVER:
-            self._backend.account.savers.note_asked(sql, now)
+            backend.account.savers.note_asked(sql, now)
         as_query = job.request.type is RequestType.QUERY
         if as_query and (state.in_block() or not state.has_executed()):
             self._send_query(execution, sql, injection.purpose)
         else:
-            self._send_alone(execution, sql, injection.purpose, state.is_sync_harmless())
+            hides_block = state.in_block() and backend.may_refuse_blocks()
+            will_flush = hides_block and backend.upstream.is_known_to_honour_flush()
+            sync = state.is_sync_harmless() and not will_flush
+            self._send_alone(execution, sql, injection.purpose, sync)
 
     def reserve_backend(self, job: Job, now: float) -> bool:
         """Starts or goes on with the wait for a pooler's backend. False if it sent nothing."""

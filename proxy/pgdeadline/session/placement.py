@@ -1,0 +1,112 @@
+"""Says where SQL of ours leaves a statement's result as it is, and what the server lets us send.
+
+The client's text is never edited, so ours goes ahead of it in the same write:
+
+- In a block, as a request of its own.
+- In autocommit, a Query is wrapped: BEGIN and our SQL, the Query, COMMIT. Behind a pooler that
+  may refuse a block, it goes as extended messages instead.
+- In autocommit, extended messages get ours in the same batch, and only with their Execute in hand.
+
+The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
+`Statement.set_local` says where that is harmless.
+"""
+
+from enum import Enum, auto
+
+from pgdeadline.protocol import extended_query
+from pgdeadline.protocol.request import NO_STATEMENT, RequestType
+from pgdeadline.protocol.server_state import ServerState
+from pgdeadline.session.context import Backend
+from pgdeadline.session.job import Job
+from pgdeadline.sql.statement import Command, Kind, SetLocal
+
+
+class Method(Enum):
+    UNKNOWN = auto()
+    SET_CONFIG = auto()
+    SET_LOCAL = auto()  # set_config is revoked
+    NONE = auto()  # it cannot even SHOW the limits, like a pooler's console
+
+
+class Placement:
+    def __init__(self, state: ServerState, backend: Backend) -> None:
+        self._state = state
+        self._backend = backend
+        self._method = Method.UNKNOWN
+        self._may_read_catalogs = False
+
+    def method(self) -> Method:
+        return self._method
+
+    def may_read_catalogs(self) -> bool:
+        return self._may_read_catalogs
+
+    def note_method(self, method: Method) -> None:
+        self._method = method
+
+    def note_catalogs(self, may_read: bool) -> None:
+        self._may_read_catalogs = may_read
+
+    def is_harmless(self, job: Job) -> bool:
+        request, statement, state = job.request, job.statement, self._state
+        if statement.set_local is SetLocal.NEVER or not request.executes:
+            return False
+        if self._backend.replication and request.type is not RequestType.QUERY:
+            return False
+        if request.uses_portal == b"" and self._backend.is_pooled():
+            return False  # ours would need a named portal, which Supavisor garbles
+        if state.in_block():
+            return not job.starts_by_ending_transaction()
+        if statement.set_local is SetLocal.IN_BLOCK:
+            return False
+        if request.simple:
+            # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
+            plain = not state.has_executed() and statement.in_block_after is None
+            return plain and (self.may_wrap(job) or self._may_extend(job))
+        # An extension's DDL may refuse our transaction, and then we must be able to send it again.
+        whole = request.binds is not None
+        return (
+            statement.kind is Kind.DATA or state.has_executed() or (whole and not state.has_work())
+        )
+
+    def may_wrap(self, job: Job) -> bool:
+        """Where our BEGIN may cost the connection, only a lock budget is worth it: no timer can
+        stand in for that."""
+        backend, budget = self._backend, job.budget
+        if not backend.is_pooled() or backend.replication:
+            return True
+        allowed = backend.account.allows_blocks()
+        if allowed is not None:
+            return allowed
+        return budget is not None and budget.has_lock_budget() and not self._may_extend(job)
+
+    def may_check(self, job: Job) -> bool:
+        """For a leak. Only between transactions, where no rollback could undo the mending."""
+        state = self._state
+        return not (
+            state.in_block()
+            or state.is_batch_open()
+            or job.statement is NO_STATEMENT
+            or job.observe_only
+        )
+
+    def may_identify(self, job: Job) -> bool:
+        """Only a cancel can stop it, and one in bulk needs to know the backend."""
+        backend, budget = self._backend, job.budget
+        return (
+            budget is not None
+            and budget.rule.set_local
+            and job.request.executes
+            and Command.OTHER in job.statement.commands
+            and not (backend.is_pooled() or backend.replication)
+            and not (self._state.in_block() or self._state.has_work())
+        )
+
+    def _may_extend(self, job: Job) -> bool:
+        """What is still unknown here will be asked before the Query is sent."""
+        if self._state.is_batch_open() or not extended_query.is_possible(job.request):
+            return False
+        if self._method is not Method.SET_CONFIG:
+            return self._method is Method.UNKNOWN
+        may_lack_rules = self._may_read_catalogs and not self._backend.account.has_rules()
+        return may_lack_rules or not extended_query.may_fire_rule(job.request)
