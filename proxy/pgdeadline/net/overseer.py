@@ -9,6 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Final
 
+from pgdeadline.net.beat import until_next
 from pgdeadline.net.config import Address
 from pgdeadline.net.relay import Relay
 from pgdeadline.observe.locks import TEXT_COMPARED, Blocking, Findings
@@ -18,9 +19,9 @@ from pgdeadline.policy.bans import Selector
 from pgdeadline.session.context import Context
 from pgdeadline.session.revision import Revised
 
-_SCAN_EVERY: Final = 0.04
+_SCAN_EVERY: Final = 0.05
 _MAY_WAIT_AFTER: Final = 0.04  # most statements are over sooner, and then nobody is asked
-_MIN_BETWEEN: Final = 0.1
+_MIN_BETWEEN: Final = 0.09  # so every other scan may ask
 _MAX_BETWEEN: Final = 1.0  # for a statement that has run long without waiting
 _BETWEEN_IF_IDLE: Final = 0.5
 _BEFORE_DUE: Final = 0.15  # so that its error can name the blocker
@@ -55,7 +56,7 @@ class Overseer:
     async def watch_for_waits(self, want: Callable[[], None]) -> None:
         """Runs until it is cancelled. The proxy cannot tell a wait for a lock from slow work."""
         while True:
-            await asyncio.sleep(_SCAN_EVERY)
+            await asyncio.sleep(until_next(_SCAN_EVERY))
             now = monotonic()
             since = now - self._wanted_at
             if since >= _MIN_BETWEEN and since >= self._between_questions(now):

@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 from typing import Final, Protocol, cast
 
+from pgdeadline.net.beat import BEAT
 from pgdeadline.net.cancel import Canceller
 from pgdeadline.net.flow import Flow, reset
 from pgdeadline.net.liveness import bytes_taken, has_unread_data, has_vanished
@@ -202,8 +203,12 @@ class Relay:
         """The one timer is reset only to fire earlier, so most statements never touch it."""
         if self._timer is not None:
             self._timer.cancel()
-        self._armed = at
         delay = at - _now()
+        if delay > 2 * BEAT:  # most are no longer needed by then, and the rest are set again
+            self._armed = at // BEAT * BEAT
+            self._timer = self._loop.call_at(self._armed, self._tick)
+            return
+        self._armed = at
         self._timer = self._loop.call_later(max(delay, _TIMER_STEP) if delay > 0 else 0, self._tick)
 
     def _wake(self) -> None:

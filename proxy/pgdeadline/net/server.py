@@ -11,6 +11,7 @@ from typing import Final
 
 from pgdeadline.net.cancel import MAX_WAIT_AT_EXIT, Canceller, Handled, Target
 from pgdeadline.net.capacity import Capacity, cancel_window
+from pgdeadline.net.chores import Chores
 from pgdeadline.net.config import Address, Config, Upstream, or_none
 from pgdeadline.net.connections import ConnectionPermit, Connections, TooManyConnections
 from pgdeadline.net.discards import Discards
@@ -19,7 +20,7 @@ from pgdeadline.net.listener import Listener
 from pgdeadline.net.liveness import tune_socket
 from pgdeadline.net.login_handler import LoginHandler, Refused, Unreachable
 from pgdeadline.net.login_socket import LoginSocket
-from pgdeadline.net.memory import Memory, return_free_pages, return_large_blocks
+from pgdeadline.net.memory import Memory, return_large_blocks
 from pgdeadline.net.overseer import Overseer
 from pgdeadline.net.relay import Relay
 from pgdeadline.net.tls import Certificate
@@ -27,10 +28,9 @@ from pgdeadline.net.upstream import unmapped
 from pgdeadline.net.upstreams import Upstreams
 from pgdeadline.net.workers.gates import RemoteGates
 from pgdeadline.observe.incidents import warn
-from pgdeadline.observe.restraints import log_restraints
 from pgdeadline.policy.gate import Gates
 from pgdeadline.policy.policies import Policies
-from pgdeadline.protect.protector import TICK, Protector
+from pgdeadline.protect.protector import Protector
 from pgdeadline.protocol.login import Login, Startup
 from pgdeadline.protocol.target import wants_primary
 from pgdeadline.session.context import UNIX_SOCKET, Context
@@ -40,12 +40,7 @@ from pgdeadline.session.view import Origin
 from pgdeadline.wire import errors, framing, messages
 from pgdeadline.wire.framing import ProtocolError
 
-_PERIODIC_EVERY: Final = 0.25
-_FADE_EVERY: Final = 5.0
-_CHECK_EVERY: Final = 3.0  # each connection, for a peer that has been gone for a minute
-_CHECKED_AT_ONCE: Final = 200  # about 1 ms
 _TICKED_AT_ONCE: Final = 50  # sessions told of a reload or drain between pauses: about 1 ms
-_TRIM_AFTER: Final = 8  # sessions that have ended
 _OWN_HOLDINGS: Final = 30  # a session itself takes less memory than so many prepared names
 _NOTIFY_FOR: Final = 0.002  # then other sessions get a turn
 _MAX_GOODBYE_WAIT: Final = 5.0  # caps an exit's wait for work sent before a Terminate
@@ -72,7 +67,6 @@ class Proxy:
         )
         self._context.tally.protector = protector
         self._woken = [] if protector is None else protector.woken
-        self._protect_timer: asyncio.Handle | None = None
         self.tally, self.bans = self._context.tally, self._context.bans
         own_gates = self._own_gates = Gates()
         self.tally.gates, self.tally.would_queue = own_gates.tenants, own_gates.would_queue
@@ -87,19 +81,15 @@ class Proxy:
         self.memory = Memory(config.text_memory)
         return_large_blocks()
         self._discards = Discards()
-        self._ended_since_trim = 0
         self._relays: set[Relay] = set()
+        self._chores = Chores(self._context, self._relays, self.memory, self.notify_decided)
         self.overseer = Overseer(self._context, self._relays)
         self.spoken = self.overseer.spoken
-        self._faded_at = time.monotonic()
         self._lingering: set[Relay] = set()
-        self._unchecked: list[Relay] = []
-        self._checked_at = time.monotonic()
         self.capacity = Capacity(lambda: len(self._relays) + len(self._lingering))
         self._by_key: dict[bytes, Relay] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: Listener | None = None
-        self._periodic_timer: asyncio.Handle | None = None
         self._connections = connections or Connections()
         self._permits: dict[Relay, ConnectionPermit | None] = {}
         self._draining = False
@@ -186,12 +176,9 @@ class Proxy:
         self._draining = True
         if self._listener is not None:
             self._listener.close()
-        if self._periodic_timer is not None:
-            self._periodic_timer.cancel()
         self._upstreams.stop()
         await self._wait_for_work_before_terminate()
-        if self._protect_timer is not None:
-            self._protect_timer.cancel()
+        self._chores.stop()
         for relay in list(self._relays):
             relay.report(relay.session.shut_down)
         await self.canceller.wait_at_exit(self._has_stopped_all_work)
@@ -242,7 +229,7 @@ class Proxy:
         """Its session is over. Called again as each socket that lingers closes."""
         self._relays.discard(relay)
         self.spoken.discard(relay)
-        self._ended_since_trim += 1
+        self._chores.note_session_end()
         self._connections.release(self._permits.pop(relay, None))
         (self._lingering.add if relay.flow.lingering else self._lingering.discard)(relay)
         if self._by_key.get(relay.session.key()) is relay:
@@ -251,34 +238,7 @@ class Proxy:
     def begin(self) -> None:
         """Starts the work that goes on beside the sessions."""
         self._upstreams.start()
-        self._run_periodic_tasks()
-        if self._context.protector is not None:
-            self._protect(self._context.protector)
-
-    def _protect(self, protector: Protector) -> None:
-        self._protect_timer = asyncio.get_running_loop().call_later(TICK, self._protect, protector)
-        protector.tick(time.monotonic())
-        log_restraints(protector.restraints)
-        self.notify_decided()
-
-    def _run_periodic_tasks(self) -> None:
-        self._periodic_timer = asyncio.get_running_loop().call_later(
-            _PERIODIC_EVERY, self._run_periodic_tasks
-        )
-        # Deadlines are in Unix time, which can be stepped; timers run on the monotonic clock.
-        self._context.epoch = time.time() - time.monotonic()
-        now = time.monotonic()
-        if not self._unchecked and now - self._checked_at >= _CHECK_EVERY:
-            self._unchecked, self._checked_at = list(self._relays), now
-        for _ in range(min(len(self._unchecked), _CHECKED_AT_ONCE)):
-            self._unchecked.pop().drop_vanished_peers()
-        self.bans.forget_past(now)
-        if now - self._faded_at >= _FADE_EVERY:
-            self.tally.queries.fade(now - self._faded_at)
-            self._faded_at = now
-        if self.memory.take_released() or self._ended_since_trim >= _TRIM_AFTER:
-            self._ended_since_trim = 0
-            return_free_pages()
+        self._chores.start()
 
     async def handle_new_client(self, client: LoginSocket, late: bool) -> None:
         handler = _PermitLoginHandler(

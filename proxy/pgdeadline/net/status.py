@@ -8,6 +8,7 @@ from typing import Final
 
 from prometheus_client import ProcessCollector
 
+from pgdeadline.net.beat import until_next
 from pgdeadline.net.relay import Relay
 from pgdeadline.observe.queries import add_running, counts_of
 from pgdeadline.observe.sessions import SessionRow, row_of
@@ -66,8 +67,8 @@ class Status:
         now = monotonic()
         if due is not None:
             self._tally.loop_lag.observe(max(0.0, now - due))
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_LAG_EVERY, self._time_the_loop, now + _LAG_EVERY)
+        loop, delay = asyncio.get_running_loop(), until_next(_LAG_EVERY)
+        self._timer = loop.call_later(delay, self._time_the_loop, now + delay)
 
 
 def _running(row: SessionRow) -> Running:
