@@ -106,7 +106,8 @@ class Line:
             return False
         if sum(self._by_priority[: priority + 1]) < limit:
             return True
-        expected = query.history.usual * slowdown or _UNKNOWN_TIME
+        # Each that starts past the limit slows the next, or all rare queries would start together.
+        expected = query.history.usual * slowdown * self.in_use / limit or _UNKNOWN_TIME
         logins = self._active_logins + (not login.share.is_active())
         allowed, running = limit / logins, login.share.running
         if logins > 1 and (

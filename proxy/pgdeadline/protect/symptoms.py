@@ -50,8 +50,7 @@ class Symptoms:
         return run.query.writes and is_much_of_pile and now - self._piled_at < _LATELY
 
     def is_wasting_time(self, now: float) -> bool:
-        often = len(self._overruns) == SEVERAL and now - self._overruns[0] < _LATELY
-        return often and self._capacity.wasted() > 0.5
+        return self._overruns_often(now) and self._capacity.wasted() > 0.5
 
     def note_overrun(self, query: Query, now: float) -> None:
         self._overruns.append(now)
@@ -123,9 +122,8 @@ class Symptoms:
         late = [run for run in late if not self.may_be_row_wait(run, now)]
         # If the pile has stopped growing, the server keeps up, and is only slower than it was.
         grows = is_flood or running > earlier + 3 * sqrt(earlier)
-        if len(late) < SEVERAL or not (
-            grows or slowdown >= SEVERE or any(run.pool.has_no_room_to_wait(now) for run in late)
-        ):
+        harms = self._overruns_often(now) or any(run.pool.has_no_room_to_wait(now) for run in late)
+        if len(late) < SEVERAL or not (grows or harms or slowdown >= SEVERE):
             return ""
         longest = f"some up to {show_duration(now - late[0].began)}"
         return f"queries took {slowdown:.1f} times their usual time, and {longest}; {counts}"
@@ -134,6 +132,9 @@ class Symptoms:
         """Whether the usual times may be those under load, as in a new replica."""
         known = sum(_was_known(run) for run in runs if run.stage is Stage.RUNNING)
         return 4 * known < len(runs) or self.is_wasting_time(now)
+
+    def _overruns_often(self, now: float) -> bool:
+        return len(self._overruns) == SEVERAL and now - self._overruns[0] < _LATELY
 
     def _has_more_work(self, runs: Collection[Run], now: float) -> bool:
         """Whether more has lately piled up than would if the server had only stood still.
@@ -183,4 +184,5 @@ def _known_reads(runs: Collection[Run]) -> list[Run]:
 def _is_late(run: Run, age: float, after: float) -> bool:
     after = min(after, _LATE_AFTER * min(1.0, run.budget))
     history = run.query.history
-    return run.stage is Stage.RUNNING and age >= max(after, SLOWED * history.usual, history.peak)
+    peak = min(history.peak, run.budget / 2)  # a pile that grows slowly takes the peak with it
+    return run.stage is Stage.RUNNING and age >= max(after, SLOWED * history.usual, peak)
