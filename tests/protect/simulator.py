@@ -62,6 +62,9 @@ class Server:
             self._progress += running * self._speed()
         self._at = now
 
+    def running(self):
+        return len(self._computing)
+
     def next_end(self):
         while self._ends and self._ends[0][2] not in self._computing:
             heapq.heappop(self._ends)

@@ -107,6 +107,36 @@ def test_other_spikes_on_a_small_machine(least, variation):
     assert benchmark_spike(**variation) >= least
 
 
+@SEEDS
+def test_replicas_let_no_crowd_past_their_limits(seed):
+    """Each of many queries has less than its share, which must not let them all start at once."""
+    world, crowds = scenes.small_machine(seed, replicas=3), []
+    scenes.spike(world, world.app(250))
+    for step in range(200):
+        world.run(START + 1.2 + step / 50)
+        crowds.append(world.server.running())
+    assert max(crowds) <= 20
+
+
+@SEEDS
+def test_a_pile_that_grows_slowly_is_found_before_much_is_lost(seed):
+    world = World(seed, budget=0.25, noise=0.5)
+    app, page = world.app(250), Sql("SELECT page", 0.014)
+    world.offer(app, "page", 70, lambda: page, end=START)
+    world.offer(app, "page", 135, lambda: page, START)
+    assert world.run(END).outcomes()["page", "timed out"] <= 15, world.story()
+
+
+@SEEDS
+def test_new_work_that_only_sleeps_soon_gets_past_a_limit(seed):
+    world = scenes.small_machine(seed)
+    world.server.head_start = 0.001
+    app = innocents(world, world.app(150))
+    scenes.runaway(world, app)
+    world.offer(app, "slow", 120, lambda: Sql("SELECT remote", sleep=0.25), START)
+    assert world.run(AFTER).on_time("slow", START + 3, END, within=1.0) >= 0.99, world.story()
+
+
 def test_the_limit_suits_64_cores():
     world = World(0, cores=64)
     scenes.spike(world, world.app(1500), scale=8)

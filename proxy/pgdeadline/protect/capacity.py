@@ -32,6 +32,7 @@ class Capacity:
         self._ceiling = inf  # from overruns, which need no usual time to compare with
         self._growth = _SLOW_GROWTH
         self._overran_among = inf
+        self._running_before, self._slowdown_before = inf, 1.0
         self._adjusted_at = -inf
 
     def slowdown(self) -> float:
@@ -96,6 +97,7 @@ class Capacity:
         self._worst_slowdown = self._most_running = 0.0
         self.limit, self._adjusted_at, self._overran_among = running, -inf, inf
         self._ceiling, self._growth = (float(MIN_LIMIT) if is_blind else inf), _QUICK_GROWTH
+        self._running_before = inf
 
     def adjust(self, in_use: int, so_far: float, binds: bool, now: float) -> bool:
         """`so_far` is the slowdown of those that still run. It `binds` if some have had to wait.
@@ -107,6 +109,7 @@ class Capacity:
         self._adjusted_at = now
         if self._overran_among / 2 < self._ceiling and self.wasted() > 0.25:
             self._ceiling, self._growth = self._overran_among / 2, _SLOW_GROWTH
+            self._running_before = inf
         elif in_use <= 2 * self.limit:
             self._ceiling = self._growth * self._ceiling + 0.1
         self._overran_among = inf
@@ -115,6 +118,7 @@ class Capacity:
             slowdown, running = self.slowdown(), exp(self._log_running / self._weight)
             self._worst_slowdown = max(self._worst_slowdown, slowdown)
             self._most_running = max(self._most_running, running)
+            self._raise_ceiling(running, slowdown)
             # To be wrong about a mild slowdown costs little, so there a small cut is proof enough.
             is_mild = self._worst_slowdown < min(SEVERE, self._most_running / 4)
             cut, kept = (1.4, 0.9) if is_mild else (3, 0.7)
@@ -131,3 +135,11 @@ class Capacity:
             self.forget_slowdown()
         self.limit = max(MIN_LIMIT, round(min(limit, self._ceiling)))
         return is_futile
+
+    def _raise_ceiling(self, running: float, slowdown: float) -> None:
+        """If more run than before and are no slower, there is room, whatever their usual times."""
+        has_grown = running >= NOT_SLOWED * self._running_before
+        if has_grown and slowdown <= 1.1 * self._slowdown_before:
+            self._ceiling = max(self._ceiling, 2 * running)
+        if has_grown or running < self._running_before:
+            self._running_before, self._slowdown_before = running, slowdown

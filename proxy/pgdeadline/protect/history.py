@@ -23,7 +23,7 @@ class History:
         self.recent = 0.0  # of its last few successes
         self.began_at = self._calm_until = 0.0
         self._calm_runs = 0
-        self._first = 0.0  # how long its first success took, while its usual time is a guess
+        self._first = 0.0  # how long its first successes took, while its usual time is a guess
         self._learned_at = 0.0
 
     def is_known(self) -> bool:
@@ -56,8 +56,9 @@ class History:
         seconds = max(seconds, _SHORTEST)
         self.recent = _between(self.recent, seconds, _RECENT_WEIGHT)
         if is_calm:
-            self._first = 0.0
             self._calm_runs, self._calm_until = self._calm_runs + 1, now
+            if self._first:  # a guess counts as one run, so it takes several to outweigh it
+                self._first = max(self._first, seconds) if self._calm_runs < KNOWN_AFTER else 0.0
             by_time = min((now - self._learned_at) / _MEMORY, 1 / 16)
             self.usual = _between(self.usual, seconds, max(1 / self._calm_runs, by_time))
         # Chance alone would pull it down, so a small fall counts only while fewer are let run.

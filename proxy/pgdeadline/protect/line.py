@@ -78,8 +78,12 @@ class Line:
             return None
         logins = self._lanes[min(self._lanes)]
         lanes = logins[min(logins, key=lambda each: each.share.level(now))]
-        lane = lanes[min(islice(lanes, _COMPARED), key=lambda each: each.share.level(now))]
-        return next(reversed(lane) if newest else iter(lane))
+        best, least = None, inf
+        for query in islice(lanes, _COMPARED):  # compiled, this is far quicker than `min`
+            level = query.share.level(now)
+            if level < least:
+                best, least = lanes[query], level
+        return None if best is None else next(reversed(best) if newest else iter(best))
 
     def least_deserving(self, like: Run, now: float) -> Run | None:
         """The waiter that should leave, to make room in this one's pool."""
