@@ -39,6 +39,7 @@ class Request:
     in_block: bool
     outcome: str = ""
     took: float = inf
+    waited: float = 0.0  # in the proxy
     then: object = None
     rows: list = field(default_factory=list)
 
@@ -164,6 +165,7 @@ class Client:
         world, server, sql = self.world, self.world.server, self.sql
         run.opener, run.commits = self.opener, run.query.writes and not self.request.in_block
         self.opener, self.wrote = self.opener or run.query, self.wrote or run.query.writes
+        self.request.waited += world.now - (run.asked_at or world.now)
         self.protector.begin(run, world.now)
         self._release()
         self.is_committing = False

@@ -147,3 +147,18 @@ def test_times_that_vary_widely_are_no_overload(day, seed):
 def test_a_load_that_waiting_gets_through_loses_nothing(day, seed):
     world = day_with(day, seed)
     assert {outcome for _, outcome in world.outcomes()} == {"ok"}, world.story()
+
+
+@pytest.mark.parametrize("seed", [8, 26, 52])
+def test_a_batch_at_the_edge_of_its_budget_loses_nothing_by_waiting(seed):
+    """Now and then one of its statements overruns by itself, with or without a restraint."""
+    world = day_with(nightly_batch, seed)
+    lost = [each for each in world.requests if each.outcome not in ("ok", "")]
+    assert world.log and len(lost) <= 1, world.story()
+    assert all(each.outcome == "timed out" and not each.waited for each in lost)
+
+
+@pytest.mark.parametrize("seed", [35, 40, 43, 44])
+def test_a_batch_that_needs_much_of_its_budget_is_not_starved_by_one_of_its_replicas(seed):
+    world = day_with(batch_that_starts_slowly, seed).run(END)
+    assert world.held_back() == {}, world.story()

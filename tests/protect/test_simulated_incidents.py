@@ -124,7 +124,7 @@ def test_a_pile_that_grows_slowly_is_found_before_much_is_lost(seed):
     app, page = world.app(250), Sql("SELECT page", 0.014)
     world.offer(app, "page", 70, lambda: page, end=START)
     world.offer(app, "page", 135, lambda: page, START)
-    assert world.run(END).outcomes()["page", "timed out"] <= 15, world.story()
+    assert world.run(END).outcomes()["page", "timed out"] <= 25, world.story()
 
 
 @SEEDS

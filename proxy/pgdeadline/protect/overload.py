@@ -27,6 +27,7 @@ _KEPT_FOR: Final = 0.05
 _MIN_WAIT: Final = 0.02  # or a client that tries again at once would spin
 _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyone through
 _FAMILIAR_AFTER: Final = 2.0
+_LONG_LINE: Final = 12  # fewer do little harm if they all start at once
 _STUCK: Final = 200  # times as long as its last successes
 _ONSET: Final = 1.0
 _LET_UP_AFTER: Final = 0.2  # seconds in which nothing had to wait
@@ -85,6 +86,8 @@ class Overload:
             run.gives_up_at = run.due - self._time_to_keep(run, now)
         if line.waiting > MAX_WAITING:
             self._give_up(run, f"{MAX_WAITING} statements were waiting", now)
+        elif run.gives_up_at <= now:
+            self._decide_overdue(run, now)  # it has no time to wait for a tick
         elif self._crowds_pool(run.pool, now):
             other = line.least_deserving(run, now)
             if other is not None and now - other.asked_at >= _MIN_WAIT:
@@ -213,7 +216,8 @@ class Overload:
     def _decide_overdue(self, run: Run, now: float) -> None:
         """Until work is being lost it starts past the limit, but in a flood only as a last hope."""
         is_backlog = self._is_catching_up(now) and now - self._refused_at >= 1.0
-        is_flood = self._is_familiar and self._line.in_use >= 2 * self._capacity.limit
+        line, limit = self._line, self._capacity.limit
+        is_flood = self._is_familiar and line.in_use >= 2 * limit and line.waiting >= _LONG_LINE
         is_lost, left = self._is_turning_away(now), run.due - now
         if is_flood and run.budget < inf and not (is_lost or is_backlog):
             if left > _time_needed(run, 1.0):

@@ -118,11 +118,12 @@ class Symptoms:
             return ""
         is_flood = self._has_more_work(runs, now)
         after = _LATE_IN_A_FLOOD if is_flood else inf
-        late = [run for run in runs if _is_late(run, now - max(run.began, since), after)]
+        overruns = self._overruns_often(now)
+        late = [run for run in runs if _is_late(run, now - max(run.began, since), after, overruns)]
         late = [run for run in late if not self.may_be_row_wait(run, now)]
         # If the pile has stopped growing, the server keeps up, and is only slower than it was.
         grows = is_flood or running > earlier + 3 * sqrt(earlier)
-        harms = self._overruns_often(now) or any(run.pool.has_no_room_to_wait(now) for run in late)
+        harms = overruns or any(run.pool.has_no_room_to_wait(now) for run in late)
         if len(late) < SEVERAL or not (grows or harms or slowdown >= SEVERE):
             return ""
         longest = f"some up to {show_duration(now - late[0].began)}"
@@ -181,8 +182,9 @@ def _known_reads(runs: Collection[Run]) -> list[Run]:
     ]
 
 
-def _is_late(run: Run, age: float, after: float) -> bool:
+def _is_late(run: Run, age: float, after: float, others_overrun: bool) -> bool:
     after = min(after, _LATE_AFTER * min(1.0, run.budget))
     history = run.query.history
-    peak = min(history.peak, run.budget / 2)  # a pile that grows slowly takes the peak with it
+    # A pile that grows slowly takes the peak with it.
+    peak = min(history.peak, run.budget / 2) if others_overrun else history.peak
     return run.stage is Stage.RUNNING and age >= max(after, SLOWED * history.usual, peak)
