@@ -162,3 +162,16 @@ def test_a_batch_at_the_edge_of_its_budget_loses_nothing_by_waiting(seed):
 def test_a_batch_that_needs_much_of_its_budget_is_not_starved_by_one_of_its_replicas(seed):
     world = day_with(batch_that_starts_slowly, seed).run(END)
     assert world.held_back() == {}, world.story()
+
+
+@pytest.mark.parametrize(("workers", "cpu"), [(40, 0.01), (24, 0.03)])
+def test_a_few_timeouts_of_others_do_not_get_a_batch_refused(workers, cpu):
+    world, batch = World(0), Sql("SELECT batch", cpu)
+    app = innocents(world, world.app(150))
+    world.offer(app, "batch", 2, lambda: batch, end=START)
+    world.workers("batch", workers, lambda: batch, START, name="batch")
+    for number in range(3):
+        stuck = Sql(f"SELECT stuck {number}", sleep=9)
+        world.at(START + 2, lambda sql=stuck: app.submit(world.request("stuck", sql)))
+    assert world.run(END).held_back() == {}, world.story()
+    assert world.log and world.outcomes()["stuck", "timed out"] == 3

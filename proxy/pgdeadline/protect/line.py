@@ -73,7 +73,8 @@ class Line:
                 del self._lanes[_rank(run)]
         self._change(run, 0, -1)
 
-    def next(self, newest: bool, now: float) -> Run | None:
+    def next(self, now: float) -> Run | None:
+        """The oldest of the query whose turn it is."""
         if not self._lanes:
             return None
         logins = self._lanes[min(self._lanes)]
@@ -83,7 +84,10 @@ class Line:
             level = query.share.level(now)
             if level < least:
                 best, least = lanes[query], level
-        return None if best is None else next(reversed(best) if newest else iter(best))
+        return None if best is None else next(iter(best))
+
+    def newest_like(self, run: Run) -> Run:
+        return next(reversed(self._lanes[_rank(run)][run.query.login][run.query]))
 
     def least_deserving(self, like: Run, now: float) -> Run | None:
         """The waiter that should leave, to make room in this one's pool."""

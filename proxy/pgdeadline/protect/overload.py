@@ -262,12 +262,20 @@ class Overload:
 
     def _fill(self, now: float) -> None:
         while self._line.waiting:
-            # Once some must be refused, oldest first would only make all the others late.
-            run = self._line.next(self._is_turning_away(now), now)
+            run = self._line.next(now)
             if run is None or not self._may_start(run, now):
                 return
+            # Once some must be refused, oldest first would only make all the others late.
+            if self._is_turning_away(now) and not self._has_time_for_all(run):
+                run = self._line.newest_like(run)
             self._admit(run, now)
             self._woken.append(run)
+
+    def _has_time_for_all(self, like: Run) -> bool:
+        """If so, to pass over the oldest would itself cause the refusals that keep it going."""
+        expected = (like.query.history.usual or inf) * self.slowdown()
+        wait = self._line.waiting * expected / self._capacity.limit
+        return wait < like.gives_up_at - like.asked_at
 
     def _admit(self, run: Run, now: float) -> None:
         self._line.remove(run)
