@@ -175,3 +175,15 @@ def test_a_few_timeouts_of_others_do_not_get_a_batch_refused(workers, cpu):
         world.at(START + 2, lambda sql=stuck: app.submit(world.request("stuck", sql)))
     assert world.run(END).held_back() == {}, world.story()
     assert world.log and world.outcomes()["stuck", "timed out"] == 3
+
+
+@pytest.mark.parametrize("day", [slow_but_healthy, long_polls, nightly_batch])
+def test_a_query_that_is_stuck_for_some_values_gets_no_other_refused(day):
+    def make():
+        return Sql("SELECT search", sleep=9 if world.random.random() < 0.1 else 0.02)
+
+    world = World(1)
+    app = innocents(world, world.app(150))
+    world.offer(app, "search", 60, make, budget=0.2)
+    day(world, app)
+    assert world.run(END).held_back() == {}, world.story()

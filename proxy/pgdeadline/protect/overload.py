@@ -29,6 +29,7 @@ _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyo
 _FAMILIAR_AFTER: Final = 2.0
 _LONG_LINE: Final = 12  # fewer do little harm if they all start at once
 _STUCK: Final = 200  # times as long as its last successes
+_STUCK_IF_OVERTAKEN: Final = 4  # by a copy that began later
 _ONSET: Final = 1.0
 _LET_UP_AFTER: Final = 0.2  # seconds in which nothing had to wait
 _SOON_STALE: Final = 4  # times as fast as usual, for what was measured before that
@@ -129,8 +130,7 @@ class Overload:
     def note_overrun(self, run: Run, now: float) -> None:
         query = run.query
         is_hopeless = query.trouble is not None and now - query.succeeded_at > 1.0
-        is_stuck = 0 < query.history.recent < run.budget / _STUCK
-        if not (is_hopeless or is_stuck):  # those are no sign of load
+        if not (is_hopeless or _is_stuck(run)):  # those are no sign of load
             self._symptoms.note_overrun(query, now)
             if run.slot_until < inf:
                 self._capacity.note_overrun(now - run.began, self._line.running_beside(run, now))
@@ -275,7 +275,7 @@ class Overload:
         """If so, to pass over the oldest would itself cause the refusals that keep it going."""
         expected = (like.query.history.usual or inf) * self.slowdown()
         wait = self._line.waiting * expected / self._capacity.limit
-        return wait < like.gives_up_at - like.asked_at
+        return wait < 0.8 * (like.gives_up_at - like.asked_at)  # it is only an average
 
     def _admit(self, run: Run, now: float) -> None:
         self._line.remove(run)
@@ -296,6 +296,12 @@ class Overload:
             )
             self._restraints.count(restraint, Action.REFUSED)
         self._woken.append(run)
+
+
+def _is_stuck(run: Run) -> bool:
+    """Load would have slowed the copies that ran beside it too."""
+    times = _STUCK_IF_OVERTAKEN if run.query.newest_success > run.began else _STUCK
+    return 0 < run.query.history.recent < run.budget / times
 
 
 def _time_needed(run: Run, slowdown: float) -> float:
