@@ -228,3 +228,12 @@ def test_a_pooler_whose_key_looks_real_gets_no_block_of_ours(sql):
     rig = Rig(pid=7)
     assert not rig.query(TIMED + sql).errors
     assert b"BEGIN" not in rig.to_server
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_without_flush_a_first_block_does_not_spend_its_budget_waiting_for_our_sync(is_first):
+    rig = Rig(pooled=True, ignores_flush=True)
+    if not is_first:
+        rig.query(TIMED + WRITE)
+    steps = [extended(TIMED + sql) for sql in ("BEGIN", WRITE, "COMMIT")]
+    assert rig.ask(b"".join(steps) + SYNC).commands == ["BEGIN", "INSERT 0 1", "COMMIT"]

@@ -233,7 +233,7 @@ class Dispatcher:
             if self._aborted.is_open():
                 self._sender.sync(last.subject, Purpose.SYNC)
             elif plain and job is not None and self._may_sync(hold, job):
-                sync_at = self._sync_at(now)
+                sync_at = self._sync_at(hold, now)
                 if sync_at <= now:
                     self._sender.sync(last.subject, Purpose.SYNC)
                 else:
@@ -242,13 +242,15 @@ class Dispatcher:
         queue.flush()
         return False
 
-    def _sync_at(self, now: float) -> float:
+    def _sync_at(self, hold: Hold, now: float) -> float:
         """A pooler that refuses blocks lets one through that begins and ends between two Syncs."""
         if not (self._state.in_block() and self._backend.may_refuse_blocks()):
             return now
         if self._backend.upstream.is_known_to_honour_flush():
             return inf
-        return self._waiting.held_since(now) + FLUSH_PATIENCE
+        # Should it ignore Flush, most of the budget must be left.
+        since, due = self._waiting.held_since(now), min(hold.until, self._watchdog.due())
+        return since + min(FLUSH_PATIENCE, (due - since) / 4)
 
     def _may_sync(self, hold: Hold, job: Job) -> bool:
         if hold.reason is Reason.CANCEL or self._queue.owes_ready():
