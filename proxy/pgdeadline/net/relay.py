@@ -205,9 +205,8 @@ class Relay:
             self._timer.cancel()
         delay = at - _now()
         if delay > 2 * BEAT:  # most are no longer needed by then, and the rest are set again
-            self._armed = at // BEAT * BEAT
-            self._timer = self._loop.call_at(self._armed, self._tick)
-            return
+            early = (self._loop.time() + delay) % BEAT  # the loop's clock may have another origin
+            at, delay = at - early, delay - early
         self._armed = at
         self._timer = self._loop.call_later(max(delay, _TIMER_STEP) if delay > 0 else 0, self._tick)
 
