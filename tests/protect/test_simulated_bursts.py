@@ -41,6 +41,15 @@ def test_a_line_for_a_row_that_moves_is_left_alone(seed, think):
 
 
 @SEEDS
+def test_workers_with_a_pool_of_their_own_may_take_turns_on_a_row(seed):
+    world, _ = small_app(seed)
+    workers = world.app(8, name="worker")
+    world.offer(workers, "poll", 20, lambda: Sql("SELECT job"), end=START - 0.1)
+    burst(world, workers, 8, update(world, "hot", 0.2))
+    assert world.run(START + 2).log == [], world.story()
+
+
+@SEEDS
 @pytest.mark.parametrize("start", [0.0, START + 0.4], ids=["known", "new"])
 def test_an_overload_ends_though_sleepers_fill_its_slots(seed, start):
     world, app = small_app(seed)

@@ -128,6 +128,20 @@ def test_a_pile_that_grows_slowly_is_found_before_much_is_lost(seed):
 
 
 @SEEDS
+@pytest.mark.parametrize("size", [10, 20, 30])
+@pytest.mark.parametrize("within", [0, 8], ids=["step", "slope"])
+def test_an_overload_that_fills_a_small_pool_and_misses_no_budget(seed, size, within):
+    world = World(seed, cores=1, budget=2.0, favours_short=True)
+    app, page = world.app(size), Sql("SELECT page", 0.025)
+    world.offer(app, "innocent", 55, lambda: Sql("SELECT by key"))
+    world.offer(app, "page", 15, lambda: page)
+    for step in range(8):
+        world.offer(app, "page", 5, lambda: page, START + within * step / 8)
+    start = START + within + 2
+    assert world.run(start + 6).on_time("innocent", start, start + 4) >= 0.95, world.story()
+
+
+@SEEDS
 def test_new_work_that_only_sleeps_soon_gets_past_a_limit(seed):
     world = scenes.small_machine(seed)
     world.server.head_start = 0.001

@@ -12,7 +12,7 @@ from pgdeadline.protect.work import Query, Run, Stage
 MIN_RUNNING: Final = 6
 SEVERAL: Final = 4
 _LATE_AFTER: Final = 0.25  # seconds, or that share of a shorter budget
-_LATE_IN_A_FLOOD: Final = 0.1
+_LATE_IF_URGENT: Final = 0.1
 _NOTICEABLE: Final = 0.01  # seconds. Anything may take this long now and then
 _GROWTH_OVER: Final = 6  # ticks
 _LEARNED_AFTER: Final = 40  # ticks
@@ -117,13 +117,13 @@ class Symptoms:
         if slowdown < SLOWED:
             return ""
         is_flood = self._has_more_work(runs, now)
-        after = _LATE_IN_A_FLOOD if is_flood else inf
-        overruns = self._overruns_often(now)
-        late = [run for run in runs if _is_late(run, now - max(run.began, since), after, overruns)]
+        is_short = any(run.pool.has_no_room_to_wait(now) for run in runs)
+        harms = is_short or self._overruns_often(now)
+        after = _LATE_IF_URGENT if is_flood or is_short else inf
+        late = [run for run in runs if _is_late(run, now - max(run.began, since), after, harms)]
         late = [run for run in late if not self.may_be_row_wait(run, now)]
         # If the pile has stopped growing, the server keeps up, and is only slower than it was.
         grows = is_flood or running > earlier + 3 * sqrt(earlier)
-        harms = overruns or any(run.pool.has_no_room_to_wait(now) for run in late)
         if len(late) < SEVERAL or not (grows or harms or slowdown >= SEVERE):
             return ""
         longest = f"some up to {show_duration(now - late[0].began)}"
@@ -182,9 +182,8 @@ def _known_reads(runs: Collection[Run]) -> list[Run]:
     ]
 
 
-def _is_late(run: Run, age: float, after: float, others_overrun: bool) -> bool:
+def _is_late(run: Run, age: float, after: float, does_harm: bool) -> bool:
     after = min(after, _LATE_AFTER * min(1.0, run.budget))
     history = run.query.history
-    # A pile that grows slowly takes the peak with it.
-    peak = min(history.peak, run.budget / 2) if others_overrun else history.peak
+    peak = 0.0 if does_harm else history.peak  # a pile that grows slowly takes the peak with it
     return run.stage is Stage.RUNNING and age >= max(after, SLOWED * history.usual, peak)

@@ -136,7 +136,8 @@ class Troubles:
         is_full = any(pool.busy == pool.connections for pool in pools) and not query.locks_rows
         if is_full and _has_overrun(query, now) and query.writes:
             runs_out, harm = True, "the app's pool was used up"
-        if stuck >= MIN_COPIES and (runs_out or any(pool.is_swollen() for pool in pools)):
+        spreads = _has_others(copies, count) or _has_overrun(query, now)
+        if stuck >= MIN_COPIES and spreads and (runs_out or any(p.is_swollen() for p in pools)):
             evidence = (
                 f"{stuck} copies were stuck for up to {show_duration(age)} while later ones "
                 f"succeeded; {usually}, and {harm}"
@@ -263,14 +264,17 @@ def _has_overrun(query: Query, now: float) -> bool:
     return now - query.overran_at <= _FREE_AFTER
 
 
-def _crowds_others_out(copies: list[Run], count: int, age: float, now: float) -> bool:
-    """A batch or a few workers arrive together or slowly, and often have a pool of their own."""
+def _has_others(copies: list[Run], count: int) -> bool:
+    """Whether their pool has served other work meanwhile. Workers often have one of their own."""
     first = {run.pool: run for run in reversed(copies)}
-    served = sum(pool.served - run.served_before for pool, run in first.items())
+    return 4 * sum(pool.served - run.served_before for pool, run in first.items()) >= count
+
+
+def _crowds_others_out(copies: list[Run], count: int, age: float, now: float) -> bool:
+    """A batch or a few workers arrive together or slowly."""
     keeps_coming = count > len(copies) or now - copies[-2].began < age / 2
     is_flood = keeps_coming and count >= _FLOOD * age
-    has_others = 4 * served >= count
-    return has_others and (is_flood or age >= _MAX_SHORT_TIMEOUT)
+    return _has_others(copies, count) and (is_flood or age >= _MAX_SHORT_TIMEOUT)
 
 
 def _is_beyond_doubt(query: Query, restraint: Restraint, since: float, now: float) -> bool:
