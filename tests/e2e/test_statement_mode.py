@@ -7,6 +7,7 @@ from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, milliseconds, tim
 from tests.e2e.test_same_statements import STATEMENTS
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
+from tests.support.wait import wait_until
 from tests.support.wire import SYNC, bind, execute, extended, message, query
 
 TWO_COMMANDS = "SELECT 1; "
@@ -73,6 +74,22 @@ def test_a_write_keeps_the_rows_of_its_rule(postgres, database, servers, start_p
     maker.run("CREATE RULE r AS ON INSERT TO t DO INSTEAD SELECT nextval('runs')")
     assert [client.query(write).kinds for _ in range(2)] == ["TDCZ"] * 2
     assert client.value(write) == "3"
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "repeatable read"])
+def test_so_does_one_that_waits_while_the_rule_is_made(
+    postgres, database, servers, start_proxy, log_in, isolation
+):
+    maker = log_in(postgres, database=database)
+    maker.run(f"ALTER DATABASE {database} SET default_transaction_isolation = '{isolation}'")
+    maker.run("CREATE TABLE t (n int)")
+    proxy = start_proxy(servers.enter_context(PgBouncer(postgres, "statement")))
+    client = log_in(proxy, database=database)
+    maker.run("BEGIN; CREATE RULE r AS ON INSERT TO t DO ALSO SELECT 43")
+    client.send(query(timeout("10min") + "INSERT INTO t VALUES (5)"))
+    wait_until(lambda: maker.run("SELECT FROM pg_locks WHERE NOT granted"))
+    maker.run("COMMIT")
+    assert client.until().rows == [("43",)] and maker.run("TABLE t") == [("5",)]
 
 
 @pytest.mark.parametrize("is_first", [False, True])

@@ -461,6 +461,8 @@ class Postgres:
         if "has_function_privilege" in sql:
             identity = [str(self.pid), "1", "2", str(CLIENT_PORT), "t"] if self.pid else []
             return ["t" if self.may_call else "f", *identity]
+        if "pg_rewrite" in sql:
+            return []
         if not self.may_call:
             raise Failure("42501")
         values = []

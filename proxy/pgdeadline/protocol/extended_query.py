@@ -3,16 +3,26 @@
 import re
 from typing import Final
 
+from pgdeadline.protocol import own_sql
 from pgdeadline.protocol.request import Request
 from pgdeadline.wire import messages, quick
 from pgdeadline.wire.framing import BIND_COMPLETE, NO_DATA, PARSE_COMPLETE
 
-KINDS: Final = b"PBDES"
-_RUN: Final = (
+RUN_KINDS: Final = b"BDES"
+RUN: Final = (
     quick.bind(b"", b"", ())
     + messages.Describe.build(kind=b"P", name=b"")
     + messages.Execute.build(portal=b"")
     + messages.SYNC
+)
+# Only a Query gets the rows of a SELECT that a rule adds to a write. So this goes behind a write's
+# Parse, whose locks keep new rules out, and fails if there is one or its snapshot could hide one.
+# A cast is the only way for a SELECT to raise an error. The server's log shows its text.
+FAIL_ON_RULE: Final = own_sql.between_parse_and_bind(
+    b"SELECT ('pgdeadline will send this again, as it may have a rule: process '"
+    b"||pg_catalog.pg_backend_pid()::text)::int"
+    b" WHERE pg_catalog.current_setting('transaction_isolation')<>'read committed'"
+    b" OR EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=16384 AND ev_type<>'1')"
 )
 # A Query and a Bind without values fail differently, and only a Bind's portal is a visible cursor.
 _DIFFERS: Final = re.compile(rb"\$\d|pg_cursor", re.IGNORECASE)
@@ -29,14 +39,9 @@ def is_possible(request: Request) -> bool:
     )
 
 
-def may_fire_rule(request: Request) -> bool:
-    """Only a Query gets the rows of a SELECT that a rule adds to a write."""
+def is_write(request: Request) -> bool:
     is_read = request.fingerprint is not None and request.fingerprint.is_read
     return not (is_read or request.statement.changes_schema)
-
-
-def build(request: Request) -> bytes:
-    return quick.parse(b"", request.text) + _RUN
 
 
 def is_extra(reply: int) -> bool:

@@ -51,6 +51,12 @@ def as_extended(sql: Sql, names: PreparedNames, ahead_of: Request | None) -> Mes
     return b"".join(parts), kinds
 
 
+def between_parse_and_bind(command: bytes) -> Messages:
+    """Of the unnamed statement and portal."""
+    before, after, kinds = _around_bind(command, 0, NAME, b"", True)
+    return before + quick.bind(b"", NAME, ()) + after, kinds
+
+
 def failing_parse(names: PreparedNames) -> Messages:
     return _parse(b"" if names.borrow_unnamed(None) else NAME, _INVALID)
 

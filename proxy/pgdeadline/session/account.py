@@ -10,18 +10,18 @@ class AccountTraits:
         self.database: Final = database
         self.savers: Final = Savers()
         self._allows_blocks: bool | None = None
-        self._has_rules = False
+        self._may_have_rules = False
 
     def allows_blocks(self) -> bool | None:
         """None until one has been begun. PgBouncer in statement mode then disconnects."""
         return self._allows_blocks
 
-    def has_rules(self) -> bool:
-        """Whether one for a write has been seen."""
-        return self._has_rules
+    def may_have_rules(self) -> bool:
+        """Whether a check for one has failed."""
+        return self._may_have_rules
 
     def note_block(self, was_allowed: bool) -> None:
         self._allows_blocks = was_allowed
 
-    def note_rule(self) -> None:
-        self._has_rules = True
+    def note_failed_rule_check(self) -> None:
+        self._may_have_rules = True

@@ -12,7 +12,6 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
-from pgdeadline.protocol import extended_query
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
@@ -108,10 +107,8 @@ class TimeoutInjector:
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
-            extends, save = is_lone_query and not wraps, self._may_go_unanswered(job)
-            no_rules = extends and extended_query.may_fire_rule(job.request)
-            injection = self._compare_and_set(wanted, name, begin, save, no_rules)
-            injection.extends = extends
+            injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
+            injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
@@ -133,7 +130,7 @@ class TimeoutInjector:
         """Takes our limits out at once, where that needs no question first."""
         may_select = self._placement.method() is Method.SET_CONFIG and self._has_snapshot
         if may_select and self.has_limits_in_force():
-            return self._compare_and_set(NO_LIMITS, b"", (), False, False)
+            return self._compare_and_set(NO_LIMITS, b"", (), False)
         return NO_INJECTION
 
     def note_sent(self, injection: Injection) -> None:
@@ -193,7 +190,7 @@ class TimeoutInjector:
             identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
-            self._placement.note_catalogs(identity[4:] == [b"t"])
+            self._placement.note_may_search(identity[4:] == [b"t"])
             return
         if question is Purpose.MEND_LEAK:
             self._mend = None
@@ -221,7 +218,7 @@ class TimeoutInjector:
         savers = self._backend.account.savers
         if not rows:
             savers.note_failure()
-            self._placement.note_catalogs(was_stopped)  # any other error would come again
+            self._placement.note_may_search(was_stopped)  # any other error would come again
             return b""
         columns = _columns(rows[0], 3)
         name = columns[1] or b""
@@ -250,14 +247,14 @@ class TimeoutInjector:
         leaks, savers = self._leaks, self._backend.account.savers
         if leaks.has_suspects() or not leaks.has_unchecked():
             return leaks.has_suspects()
-        is_stale = self._placement.may_read_catalogs() and savers.is_round_due(job.start_time)
+        is_stale = self._placement.may_search() and savers.is_round_due(job.start_time)
         return is_stale or savers.has_any()
 
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
         stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
         savers = backend.account.savers
         return (
-            self._placement.may_read_catalogs()
+            self._placement.may_search()
             and not self._has_searched
             and stats is not None
             and budget is not None
@@ -317,7 +314,7 @@ class TimeoutInjector:
         return injection
 
     def _compare_and_set(
-        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool, no_rules: bool
+        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool
     ) -> Injection:
         applied = self._applied
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
@@ -330,9 +327,7 @@ class TimeoutInjector:
         own = None if self._is_saved and self._unread_rows > 0 else self._own
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
-        injection.sql = limit_sql.compare_and_set(
-            wanted, restored, own, name, begin, save, no_rules
-        )
+        injection.sql = limit_sql.compare_and_set(wanted, restored, own, name, begin, save)
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
         injection.saves = save and wanted != NO_LIMITS

@@ -49,12 +49,6 @@ _MEND: Final = (
 ) % (_FUNCTION, _FUNCTION)
 # That takes some milliseconds, which may be more than the budget that leaked.
 _TIME_TO_MEND: Final = b"SELECT pg_catalog.set_config('statement_timeout','%d',true)"
-# A cast is the only way for a SELECT to raise an error. The server's log shows its text.
-FOUND_RULE: Final = b"pgdeadline will send this write as a simple query, because of rule "
-_FAIL_ON_RULE: Final = (
-    b"(SELECT('%b'||oid::text)::int FROM pg_catalog.pg_rewrite"
-    b" WHERE oid>=16384 AND ev_type<>'1' LIMIT 1)" % FOUND_RULE
-)
 
 
 def microseconds(timestamp: bytes) -> bytes:
@@ -78,7 +72,6 @@ MAY_CALL: Final = Sql(
         b"pg_catalog.has_function_privilege('public','pg_catalog.current_setting(text)','execute'),"
         + _IDENTITY
         + b",pg_catalog.has_table_privilege('public','pg_catalog.pg_proc','select')"
-        + b" AND pg_catalog.has_table_privilege('public','pg_catalog.pg_rewrite','select')"
         + NO_PLAIN_READ,
     )
 )
@@ -112,13 +105,11 @@ def compare_and_set(
     application_name: bytes,
     begin: tuple[bytes, ...],
     save: bool,
-    no_rules: bool,
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
-    With `no_rules` it fails if any write has a rule.
     """
     statement = _action(wanted[STATEMENT], restored[STATEMENT], own is None, save)
     lock = _action(wanted[LOCK], restored[LOCK], own is None, save)
@@ -135,7 +126,7 @@ def compare_and_set(
             values.append(value)
     if application_name:
         values.append(application_name)
-    return Sql(begin + _select(statement, lock, len(application_name) > 0, no_rules), tuple(values))
+    return Sql(begin + _select(statement, lock, len(application_name) > 0), tuple(values))
 
 
 def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | None:
@@ -199,7 +190,7 @@ def _action(wanted: int, restored: int, recalls: bool, saves: bool) -> int:
 
 
 @lru_cache(maxsize=256)
-def _select(statement: int, lock: int, names: bool, no_rules: bool) -> tuple[bytes, ...]:
+def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
     reads, sets = [], []
     for name, action in zip(NAMES, (statement, lock), strict=True):
         current = b"pg_catalog.current_setting('%b')" % name
@@ -220,8 +211,6 @@ def _select(statement: int, lock: int, names: bool, no_rules: bool) -> tuple[byt
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
-    if no_rules:
-        sets.append(_FAIL_ON_RULE)
     return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
 
 

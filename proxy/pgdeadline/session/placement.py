@@ -33,19 +33,20 @@ class Placement:
         self._state = state
         self._backend = backend
         self._method = Method.UNKNOWN
-        self._may_read_catalogs = False
+        self._may_search = False
 
     def method(self) -> Method:
         return self._method
 
-    def may_read_catalogs(self) -> bool:
-        return self._may_read_catalogs
+    def may_search(self) -> bool:
+        """The functions, for one that saves a limit."""
+        return self._may_search
 
     def note_method(self, method: Method) -> None:
         self._method = method
 
-    def note_catalogs(self, may_read: bool) -> None:
-        self._may_read_catalogs = may_read
+    def note_may_search(self, may_search: bool) -> None:
+        self._may_search = may_search
 
     def is_harmless(self, job: Job) -> bool:
         request, statement, state = job.request, job.statement, self._state
@@ -108,5 +109,4 @@ class Placement:
             return False
         if self._method is not Method.SET_CONFIG:
             return self._method is Method.UNKNOWN
-        may_lack_rules = self._may_read_catalogs and not self._backend.account.has_rules()
-        return may_lack_rules or not extended_query.may_fire_rule(job.request)
+        return not (self._backend.account.may_have_rules() and extended_query.is_write(job.request))

@@ -13,7 +13,7 @@ from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
 from pgdeadline.protocol.reply_stream import NO_MORE, ReplyStream
 from pgdeadline.protocol.server_state import ServerState
-from pgdeadline.session import retries, wording
+from pgdeadline.session import outcomes, retries, wording
 from pgdeadline.session.blame import Blame
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend, Context
@@ -22,7 +22,7 @@ from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Ret
 from pgdeadline.session.finisher import Finisher, is_close_to_limit
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB
-from pgdeadline.session.limit_sql import FOUND_RULE, LOCK, NO_LIMITS
+from pgdeadline.session.limit_sql import LOCK, NO_LIMITS
 from pgdeadline.session.outcomes import LOCK_TIMEOUT, OK, TIMEOUT
 from pgdeadline.session.retries import Cause
 from pgdeadline.session.watchdog import Watchdog
@@ -279,8 +279,8 @@ class Responder:
         sets_limits = purpose is Purpose.SET_LIMITS or purpose is Purpose.CATCH_LATE_TIMER
         if sets_limits and _is_denial(fields):
             self._injector.note_revoked()
-        elif sets_limits and _found_rule(fields):
-            self._backend.account.note_rule()
+        elif _has_found_rule(purpose, failure):
+            self._backend.account.note_failed_rule_check()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
         for skipped in others:
@@ -358,9 +358,8 @@ class Responder:
         if data is None or not self._ending.takes_requests():
             return None
         synced = execution.job.request.synced or (first is not None and first.purpose is None)
-        if purpose is Purpose.SET_LIMITS:
-            if not (_is_denial(fields) or _found_rule(fields)) or execution.was_in_block:
-                return None
+        was_denied = purpose is Purpose.SET_LIMITS and _is_denial(fields)
+        if (was_denied and not execution.was_in_block) or _has_found_rule(purpose, failure):
             return retries.next_attempt(execution, data, synced, now, Cause.OUR_SQL_FAILED)
         if purpose is not None or not self._did_nothing(execution, fields):
             return None
@@ -418,5 +417,6 @@ def _is_denial(fields: Fields) -> bool:
     return fields.get(errors.CODE) == errors.INSUFFICIENT_PRIVILEGE
 
 
-def _found_rule(fields: Fields) -> bool:
-    return FOUND_RULE in fields.get(errors.MESSAGE, b"")
+def _has_found_rule(purpose: Purpose | None, failure: Failure) -> bool:
+    """Or could not tell, and was not stopped."""
+    return purpose is Purpose.FIND_RULE and failure.outcome == outcomes.ERROR

@@ -33,8 +33,9 @@ _NAMES_LIMIT: Final = (
 # A BEGIN ATOMIC body is stored parsed: the oids of the functions that it calls, and each byte of a
 # constant. To print it as SQL would wait for its tables' locks.
 _IS_ATOMIC: Final = (
-    b" OR CASE WHEN prosrc='' THEN(SELECT p::text~ALL(ARRAY['funcid 2078 ','funcid (2077|3294) ',"
-    b"' %b '])FROM pg_catalog.pg_proc AS p WHERE p.oid=page.oid)END"
+    b" OR CASE WHEN prosrc='' THEN(SELECT p::text~'funcid 2078 ' AND p::text~'funcid (2077|3294) '"
+    b" FROM pg_catalog.pg_proc AS p WHERE p.oid=page.oid"
+    b" AND pg_catalog.strpos(p::text,' %b ')>0)END"
     % b" ".join([b"%d" % byte for byte in b"statement_timeout"])
 )
 # It reads and sets whichever setting it is told to. Only behind a pooler can that not be mended.

@@ -115,7 +115,7 @@ class Sender:
         if self._names.must_close_unnamed(request) and not self._backend.replication:
             queue.send(own_sql.CLOSE_UNNAMED, b"C", execution, Purpose.CLOSE_UNNAMED)
         if injection.extends:
-            queue.send(extended_query.build(request), extended_query.KINDS, execution, None)
+            self._send_extended(execution, request)
         else:
             queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
         if request.streams:
@@ -352,6 +352,13 @@ class Sender:
             self._queue.send(data, kinds, execution, Purpose.SET_LIMITS)
             if not request.synced and not execution.was_in_block:
                 self._queue.send_flush()  # the next of the batch may need our row
+
+    def _send_extended(self, execution: Execution, request: Request) -> None:
+        self._queue.send(quick.parse(b"", request.text), b"P", execution, None)
+        if extended_query.is_write(request):
+            data, kinds = extended_query.FAIL_ON_RULE
+            self._queue.send(data, kinds, execution, Purpose.FIND_RULE)
+        self._queue.send(extended_query.RUN, extended_query.RUN_KINDS, execution, None)
 
     def _send_alone(self, execution: Execution, sql: Sql, purpose: Purpose, sync: bool) -> None:
         if self._backend.replication:
