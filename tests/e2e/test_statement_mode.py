@@ -140,3 +140,16 @@ def test_any_clients_block_shows_that_the_proxy_may_begin_one(
     assert client.query(sql).rows[-1] == ("0", "0")
     log_in(proxy).run("BEGIN")
     assert milliseconds(client.query(sql).rows[-1][0]) > 0
+
+
+def test_a_writes_wait_for_its_table_counts_towards_the_servers_own_limit(
+    postgres, database, pgbouncer, start_proxy, log_in
+):
+    holder = log_in(postgres, database=database)
+    holder.run(f"ALTER DATABASE {database} SET statement_timeout = '500ms'; CREATE TABLE t (n int)")
+    client = log_in(start_proxy(pgbouncer("statement")), database=database)
+    holder.run("BEGIN; LOCK t")
+    client.send(query(timeout("10min") + "INSERT INTO t SELECT 1 FROM pg_sleep(0.3)"))
+    wait_until(lambda: holder.run("SELECT FROM pg_locks WHERE NOT granted"))
+    holder.run("SELECT pg_sleep(0.3); COMMIT")
+    assert client.until().sqlstates == ["57014"]

@@ -60,3 +60,10 @@ def test_writes_are_stored_or_stopped(front, standby, log_in, ask):
     assert_timed_out(ask(client, timeout("0ms") + "INSERT INTO written VALUES (4)"), "E")
     ask(client, "ROLLBACK")
     assert primary.sql("SELECT n FROM written ORDER BY n") == [(1,), (3,)]
+
+
+def test_a_copy_gets_its_rows(standby, pgpool, start_proxy, log_in):
+    """Pgpool garbles one that comes as extended messages."""
+    pooler, sql = pgpool(standby), timeout("5s") + "COPY (SELECT 1) TO STDOUT"
+    replies = log_in(start_proxy(pooler)).query(sql)
+    assert replies.kinds == "HdcCZ" and replies == log_in(pooler).query(sql)

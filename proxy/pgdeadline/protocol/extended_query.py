@@ -19,10 +19,10 @@ RUN: Final = (
 # Parse, whose locks keep new rules out, and fails if there is one or its snapshot could hide one.
 # A cast is the only way for a SELECT to raise an error. The server's log shows its text.
 FAIL_ON_RULE: Final = own_sql.between_parse_and_bind(
-    b"SELECT ('pgdeadline will send this again, as it may have a rule: process '"
+    b"SELECT (SELECT ('pgdeadline will send this again, as it may have a rule: process '"
     b"||pg_catalog.pg_backend_pid()::text)::int"
     b" WHERE pg_catalog.current_setting('transaction_isolation')<>'read committed'"
-    b" OR EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=16384 AND ev_type<>'1')"
+    b" OR EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=16384 AND ev_type<>'1'))"
 )
 # A Query and a Bind without values fail differently, and only a Bind's portal is a visible cursor.
 _DIFFERS: Final = re.compile(rb"\$\d|pg_cursor", re.IGNORECASE)
@@ -34,7 +34,7 @@ def is_possible(request: Request) -> bool:
         request.is_only_text  # Postgres refuses one with a zero byte in it, but would run our Parse
         and len(statement.commands) == 1
         and statement.takes_snapshot  # unlike FETCH, whose rows a Query may get in binary
-        and not statement.copy_in
+        and not statement.copies  # Pgpool garbles even a COPY TO
         and _DIFFERS.search(request.text) is None
     )
 

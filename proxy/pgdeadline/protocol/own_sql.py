@@ -52,9 +52,11 @@ def as_extended(sql: Sql, names: PreparedNames, ahead_of: Request | None) -> Mes
 
 
 def between_parse_and_bind(command: bytes) -> Messages:
-    """Of the unnamed statement and portal."""
-    before, after, kinds = _around_bind(command, 0, NAME, b"", True)
-    return before + quick.bind(b"", NAME, ()) + after, kinds
+    """Of the unnamed statement. `command` must return a row, at which its portal is suspended: to
+    run it to its end would restart the server's timer."""
+    parse, kinds = _parse(NAME, command)
+    run = quick.bind(b"", NAME, ()) + messages.Execute.build(portal=b"", max_rows=1)
+    return parse + run + _CLOSE_PORTAL[b""] + _CLOSE_STATEMENT, kinds + b"BECC"
 
 
 def failing_parse(names: PreparedNames) -> Messages:

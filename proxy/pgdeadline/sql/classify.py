@@ -215,6 +215,7 @@ class Classifier:
         self._unsafe |= reader.first == b"copy" and reader.freeze
         statement.stores_query |= reader.stores_query
         statement.changes_schema |= reader.first in _CHANGES_SCHEMA
+        statement.copies |= reader.first == b"copy"
         statement.copy_in |= reader.copy_in
         statement.changes_dialect |= reader.changes_dialect
         statement.commits_midway |= rule is _ROUTINE or _builds_concurrently(reader)

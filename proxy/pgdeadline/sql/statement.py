@@ -102,6 +102,7 @@ class Statement:
     # CREATE TABLE AS or a materialized view, whose query can draw from a sequence and then wait.
     stores_query: bool
     changes_schema: bool  # it holds DDL that may need a strong lock
+    copies: bool  # it holds a COPY
     copy_in: bool  # it holds a COPY FROM STDIN
     # It sets or resets client_encoding or standard_conforming_strings.
     changes_dialect: bool
@@ -132,6 +133,7 @@ class Statement:
         takes_snapshot: bool = True,
         stores_query: bool = False,
         changes_schema: bool = False,
+        copies: bool = False,
         copy_in: bool = False,
         changes_dialect: bool = False,
         timeout_set: Value | None = None,
@@ -155,6 +157,7 @@ class Statement:
         self.takes_snapshot = takes_snapshot
         self.stores_query = stores_query
         self.changes_schema = changes_schema
+        self.copies = copies
         self.copy_in = copy_in
         self.changes_dialect = changes_dialect
         self.timeout_set = timeout_set
@@ -172,7 +175,7 @@ class Statement:
         return Statement(
             self.kind, self.set_local, tags, self.commands, self.in_block_after,
             self.ends_transaction, self.commits, self.commits_midway, self.takes_snapshot,
-            self.stores_query, self.changes_schema, self.copy_in, self.changes_dialect,
+            self.stores_query, self.changes_schema, self.copies, self.copy_in, self.changes_dialect,
             self.timeout_set, self.timeout_set_locally, self.idle_set, self.idle_set_locally,
             self.set_at, self.prepares, self.executes, self.deallocates, self.only_releases,
         )  # fmt: skip
