@@ -75,3 +75,16 @@ def test_a_stop_that_lands_after_its_restraint_has_ended_is_counted(seed):
     world.run(START + 1.5)
     counted = world.protectors[0].restraints.actions[Kind.ROW, True, Action.STOPPED]
     assert counted == world.outcomes()["hot", "stopped"]
+
+
+@SEEDS
+@pytest.mark.parametrize("size", [10, 20])
+def test_a_small_pool_that_slow_storage_fills_for_a_moment_loses_nothing(seed, size):
+    world = World(seed, budget=2.0, noise=0.5)
+    app = world.app(size)
+    world.offer(app, "usual", 40, lambda: Sql("SELECT by key"))
+    world.offer(app, "usual", 4.5 * size, lambda: Sql("SELECT cold", sleep=0.03))
+    world.at(START, setattr, world.server, "slowness", 6.0)
+    world.at(START + 0.6, setattr, world.server, "slowness", 1.0)
+    burst(world, app, size, Sql("SELECT cold", sleep=0.03))
+    assert world.run(START + 3).held_back() == {}, world.story()

@@ -54,6 +54,13 @@ def test_a_stuck_row_does_not_spread(seed):
     assert Kind.ROW in kinds(world) or app.size == 200  # which has room for them all
 
 
+@SEEDS
+def test_nor_does_one_whose_flood_leaves_others_no_time_to_be_served(seed):
+    world = World(seed, budget=2.0)
+    scenes.hot_row(world, innocents(world, world.app(100)), 1000)
+    assert world.run(START + 3).on_time("innocent", START, START + 2) >= 0.95, world.story()
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_a_neighbour_gets_its_share_and_no_more(seed):
     choose = Random(seed)

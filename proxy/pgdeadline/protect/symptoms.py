@@ -117,7 +117,9 @@ class Symptoms:
         if slowdown < SLOWED:
             return ""
         is_flood = self._has_more_work(runs, now)
-        is_short = any(run.pool.has_no_room_to_wait(now) for run in runs)
+        # A burst of known queries fills a small pool too, but soon drains.
+        is_serious = now - self._piled_at >= _LATELY or self.is_blind(runs, now)
+        is_short = is_serious and any(run.pool.has_no_room_to_wait(now) for run in runs)
         harms = is_short or self._overruns_often(now)
         after = _LATE_IF_URGENT if is_flood or is_short else inf
         late = [run for run in runs if _is_late(run, now - max(run.began, since), after, harms)]

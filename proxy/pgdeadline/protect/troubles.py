@@ -136,7 +136,8 @@ class Troubles:
         is_full = any(pool.busy == pool.connections for pool in pools) and not query.locks_rows
         if is_full and _has_overrun(query, now) and query.writes:
             runs_out, harm = True, "the app's pool was used up"
-        spreads = _has_others(copies, count) or _has_overrun(query, now)
+        # A flood leaves others little time before it has filled the pool.
+        spreads = _has_others(copies, min(count, 4 * MIN_COPIES)) or _has_overrun(query, now)
         if stuck >= MIN_COPIES and spreads and (runs_out or any(p.is_swollen() for p in pools)):
             evidence = (
                 f"{stuck} copies were stuck for up to {show_duration(age)} while later ones "
