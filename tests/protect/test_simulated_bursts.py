@@ -54,7 +54,7 @@ def test_workers_with_a_pool_of_their_own_may_take_turns_on_a_row(seed):
 def test_an_overload_ends_though_sleepers_fill_its_slots(seed, start):
     world, app = small_app(seed)
     world.offer(app, "report", 10, lambda: REPORT)
-    world.offer(app, "report", 200, lambda: REPORT, START, START + 0.8)
+    world.offer(app, "report", 250, lambda: REPORT, START, START + 0.8)
     mostly_quick(world, app, start)
     world.run(START + 6)
     assert [(each.kind, begins) for _, each, begins in world.log] == [

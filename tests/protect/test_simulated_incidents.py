@@ -61,6 +61,14 @@ def test_nor_does_one_whose_flood_leaves_others_no_time_to_be_served(seed):
     assert world.run(START + 3).on_time("innocent", START, START + 2) >= 0.95, world.story()
 
 
+@SEEDS
+@pytest.mark.parametrize(("size", "rate"), [(10, 300), (20, 500), (30, 1000)])
+def test_nor_does_one_whose_stopped_copies_would_still_fill_the_pool(seed, size, rate):
+    world = World(seed, budget=2.0)
+    scenes.hot_row(world, innocents(world, world.app(size)), rate)
+    assert world.run(START + 5).on_time("innocent", START + 3, START + 4) >= 0.95, world.story()
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_a_neighbour_gets_its_share_and_no_more(seed):
     choose = Random(seed)
@@ -144,7 +152,7 @@ def test_an_overload_that_fills_a_small_pool_and_misses_no_budget(seed, size, wi
     world.offer(app, "page", 15, lambda: page)
     for step in range(8):
         world.offer(app, "page", 5, lambda: page, START + within * step / 8)
-    start = START + within + 2
+    start = START + within + 3  # for two seconds, it could be a burst
     assert world.run(start + 6).on_time("innocent", start, start + 4) >= 0.95, world.story()
 
 

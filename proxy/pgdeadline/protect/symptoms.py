@@ -18,6 +18,7 @@ _GROWTH_OVER: Final = 6  # ticks
 _LEARNED_AFTER: Final = 40  # ticks
 _KNOWN_FOR: Final = 0.5  # seconds
 _LATELY: Final = 1.0
+_LONGEST_BURST: Final = 2.0
 _MEMORY: Final = 10.0  # seconds, of how many usually run
 
 
@@ -118,7 +119,7 @@ class Symptoms:
             return ""
         is_flood = self._has_more_work(runs, now)
         # A burst of known queries fills a small pool too, but soon drains.
-        is_serious = now - self._piled_at >= _LATELY or self.is_blind(runs, now)
+        is_serious = now - self._piled_at >= _LONGEST_BURST or self.is_blind(runs, now)
         is_short = is_serious and any(run.pool.has_no_room_to_wait(now) for run in runs)
         harms = is_short or self._overruns_often(now)
         after = _LATE_IF_URGENT if is_flood or is_short else inf

@@ -20,6 +20,7 @@ MIN_COPIES: Final = 4  # fewer do no harm that their budgets will not end
 _STALLED_AFTER: Final = 0.25
 _STUCK_AFTER: Final = 0.1
 _MIN_SHORT_TIMEOUT: Final = 0.05
+_MIN_IF_POOL_FILLS: Final = 0.01  # of that timeout
 _MAX_SHORT_TIMEOUT: Final = 2.0
 _OVERRUNS: Final = 3
 _FLOOD: Final = 15  # copies a second
@@ -166,7 +167,9 @@ class Troubles:
         restraint = trouble.restraint
         count = len(query.copies) + query.share.waiting
         if restraint.kind is Kind.ROW:
-            restraint.timeout = _short_timeout(query)
+            trouble.fills_pool |= now - restraint.since >= _STUCK_AFTER and _fills_pool(query)
+            least = _MIN_IF_POOL_FILLS if trouble.fills_pool else _MIN_SHORT_TIMEOUT
+            restraint.timeout = _short_timeout(query, least)
             if now - trouble.acted_at >= _FREE_AFTER:
                 self._free(query, "no more copies got stuck", now)
             elif now - query.succeeded_at >= _FREE_AFTER:
@@ -278,6 +281,11 @@ def _crowds_others_out(copies: list[Run], count: int, age: float, now: float) ->
     return _has_others(copies, count) and (is_flood or age >= _MAX_SHORT_TIMEOUT)
 
 
+def _fills_pool(query: Query) -> bool:
+    pools = [run.pool for run in query.copies]
+    return any(pool.is_empty() and 2 * pools.count(pool) > pool.connections for pool in set(pools))
+
+
 def _is_beyond_doubt(query: Query, restraint: Restraint, since: float, now: float) -> bool:
     """Under a long budget, the first overrun would come too late."""
     oldest = next(iter(query.copies), None)
@@ -287,11 +295,11 @@ def _is_beyond_doubt(query: Query, restraint: Restraint, since: float, now: floa
     return keeps_coming or (query.history.is_known() and oldest.pool.is_empty())
 
 
-def _short_timeout(query: Query) -> float:
+def _short_timeout(query: Query, least: float = _MIN_SHORT_TIMEOUT) -> float:
     history = query.history
     if not _is_known(query):
         return _MAX_SHORT_TIMEOUT
-    return max(_MIN_SHORT_TIMEOUT, 10 * history.usual, 2 * history.peak, 5 * history.recent)
+    return max(least, 10 * history.usual, 2 * history.peak, 5 * history.recent)
 
 
 def _stuck_after(query: Query) -> float:

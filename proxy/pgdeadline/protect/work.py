@@ -97,6 +97,7 @@ class Trouble:
         self.restraint: Final = restraint
         self.acted_at = now  # when it last refused or stopped a copy, or one overran
         self.is_proven = False  # a copy has used up its budget
+        self.fills_pool = False  # despite its short timeout
         self.successes = 0
         self.trial: Run | None = None  # the one copy that is treated unlike the others
 
