@@ -41,11 +41,12 @@ def test_a_line_for_a_row_that_moves_is_left_alone(seed, think):
 
 
 @SEEDS
-def test_workers_with_a_pool_of_their_own_may_take_turns_on_a_row(seed):
+@pytest.mark.parametrize("then", [[], [Sql("SELECT done", think=0.1)]], ids=["alone", "with more"])
+def test_workers_with_a_pool_of_their_own_may_take_turns_on_a_row(seed, then):
     world, _ = small_app(seed)
     workers = world.app(8, name="worker")
     world.offer(workers, "poll", 20, lambda: Sql("SELECT job"), end=START - 0.1)
-    burst(world, workers, 8, update(world, "hot", 0.2))
+    burst(world, workers, 8, update(world, "hot", 0.2 / (1 + len(then))) + then)
     assert world.run(START + 2).log == [], world.story()
 
 

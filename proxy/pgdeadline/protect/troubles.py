@@ -137,8 +137,7 @@ class Troubles:
         is_full = any(pool.busy == pool.connections for pool in pools) and not query.locks_rows
         if is_full and _has_overrun(query, now) and query.writes:
             runs_out, harm = True, "the app's pool was used up"
-        # A flood leaves others little time before it has filled the pool.
-        spreads = _has_others(copies, min(count, 4 * MIN_COPIES)) or _has_overrun(query, now)
+        spreads = _others_served(copies) >= MIN_COPIES or _has_overrun(query, now)
         if stuck >= MIN_COPIES and spreads and (runs_out or any(p.is_swollen() for p in pools)):
             evidence = (
                 f"{stuck} copies were stuck for up to {show_duration(age)} while later ones "
@@ -268,17 +267,17 @@ def _has_overrun(query: Query, now: float) -> bool:
     return now - query.overran_at <= _FREE_AFTER
 
 
-def _has_others(copies: list[Run], count: int) -> bool:
-    """Whether their pool has served other work meanwhile. Workers often have one of their own."""
+def _others_served(copies: list[Run]) -> int:
+    """By their pools, while they ran. Workers often have a pool of their own."""
     first = {run.pool: run for run in reversed(copies)}
-    return 4 * sum(pool.served - run.served_before for pool, run in first.items()) >= count
+    return sum(pool.served - run.served_before for pool, run in first.items())
 
 
 def _crowds_others_out(copies: list[Run], count: int, age: float, now: float) -> bool:
     """A batch or a few workers arrive together or slowly."""
     keeps_coming = count > len(copies) or now - copies[-2].began < age / 2
     is_flood = keeps_coming and count >= _FLOOD * age
-    return _has_others(copies, count) and (is_flood or age >= _MAX_SHORT_TIMEOUT)
+    return 4 * _others_served(copies) >= count and (is_flood or age >= _MAX_SHORT_TIMEOUT)
 
 
 def _fills_pool(query: Query) -> bool:
