@@ -18,11 +18,12 @@ RUN: Final = (
 # Only a Query gets the rows of a SELECT that a rule adds to a write. So this goes behind a write's
 # Parse, whose locks keep new rules out, and fails if there is one or its snapshot could hide one.
 # A cast is the only way for a SELECT to raise an error. The server's log shows its text.
-FAIL_ON_RULE: Final = own_sql.between_parse_and_bind(
+FAIL_ON_RULE: Final = own_sql.keeping_timer(
     b"SELECT (SELECT ('pgdeadline will send this again, as it may have a rule: process '"
     b"||pg_catalog.pg_backend_pid()::text)::int"
     b" WHERE pg_catalog.current_setting('transaction_isolation')<>'read committed'"
     b" OR EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=16384 AND ev_type<>'1'))"
+    b" FOR SHARE"  # or a pooler could take it for a read, and send the write to a replica
 )
 # A Query and a Bind without values fail differently, and only a Bind's portal is a visible cursor.
 _DIFFERS: Final = re.compile(rb"\$\d|pg_cursor", re.IGNORECASE)

@@ -51,12 +51,11 @@ def as_extended(sql: Sql, names: PreparedNames, ahead_of: Request | None) -> Mes
     return b"".join(parts), kinds
 
 
-def between_parse_and_bind(command: bytes) -> Messages:
-    """Of the unnamed statement. `command` must return a row, at which its portal is suspended: to
+def keeping_timer(command: bytes) -> Messages:
+    """As the unnamed statement. `command` must return a row, at which its portal is suspended: to
     run it to its end would restart the server's timer."""
-    parse, kinds = _parse(NAME, command)
-    run = quick.bind(b"", NAME, ()) + messages.Execute.build(portal=b"", max_rows=1)
-    return parse + run + _CLOSE_PORTAL[b""] + _CLOSE_STATEMENT, kinds + b"BECC"
+    run = quick.bind(b"", b"", ()) + messages.Execute.build(portal=b"", max_rows=1)
+    return quick.parse(b"", command) + run + _CLOSE_PORTAL[b""], b"PBEC"
 
 
 def failing_parse(names: PreparedNames) -> Messages:

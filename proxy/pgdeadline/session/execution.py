@@ -35,7 +35,7 @@ class Purpose(Enum):
     CATCH_LATE_TIMER = auto()  # which fired as a statement ended, and would fail the next
     RECOUNT_SYNCS = auto()  # after a failed COPY
     CLOSE_UNNAMED = auto()
-    PARSE_AGAIN = auto()  # the client's unnamed statement, for a retry on a pooler's next backend
+    PARSE_AGAIN = auto()  # the client's unnamed statement, on a pooler's next backend or after ours
     FORGET_NAME = auto()  # so that a pooler takes a retry's named Parse
     ROLL_BACK = auto()  # an idle transaction
     BEGIN_AGAIN = auto()  # for a lock retry, or for a client whose transaction we rolled back

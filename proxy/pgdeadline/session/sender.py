@@ -354,10 +354,12 @@ class Sender:
                 self._queue.send_flush()  # the next of the batch may need our row
 
     def _send_extended(self, execution: Execution, request: Request) -> None:
-        self._queue.send(quick.parse(b"", request.text), b"P", execution, None)
+        parse = quick.parse(b"", request.text)
+        self._queue.send(parse, b"P", execution, None)
         if extended_query.is_write(request):
             data, kinds = extended_query.FAIL_ON_RULE
             self._queue.send(data, kinds, execution, Purpose.FIND_RULE)
+            self._queue.send(parse, b"P", execution, Purpose.PARSE_AGAIN)
         self._queue.send(extended_query.RUN, extended_query.RUN_KINDS, execution, None)
 
     def _send_alone(self, execution: Execution, sql: Sql, purpose: Purpose, sync: bool) -> None:
