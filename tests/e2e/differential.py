@@ -84,7 +84,7 @@ def assert_same(shop, proxy, conversation, tag, **login):
     ]
     assert not differences, "\n".join(differences[:5])
     assert len(actual) == len(expected)
-    assert not actual_log - expected_log, "the server's log has complaints that the proxy caused"
+    assert not actual_log - expected_log, f"the proxy caused complaints: {actual_log}"
     # If the log lacks an error, the check above could not have seen anything.
     assert expected_log or not any(replies.errors for _, replies in expected)
 
