@@ -1,6 +1,7 @@
 """`run` with apps that ask for TLS in their code, and with apps that do not."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -56,7 +57,8 @@ def run(tmp_path):
             text=True,
             timeout=60,
         )
-        logged = [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")]
+        # The script shares the stream, and may be in the middle of a line.
+        logged = [json.loads(line) for line in re.findall(r'{"time".*', done.stderr)]
         return done.stdout.splitlines(), logged, done.stderr
 
     return run

@@ -1,5 +1,7 @@
 """What is counted for each query, and that the table stays small."""
 
+import time
+
 import pytest
 
 from pgdeadline.session import queries
@@ -46,11 +48,14 @@ def test_the_busiest_senders_stay():
 @pytest.mark.parametrize("workers", [1, 2])
 def test_one_that_has_never_ended_is_the_costliest(server, operated, log_in, workers):
     proxy = operated("# none", "--workers", workers)
+    began = time.monotonic()
     for number in range(4):
         log_in(proxy).run(f"SELECT {number} + 4711")
+    others_took = time.monotonic() - began
     stuck = log_in(proxy, application_name="reports")
     stuck.send(query(SLEEP))
     wait_running(server, stuck.pid)
+    time.sleep(others_took)  # so that it has run for longer than they did
     status = proxy.status("queries")
     worst, other = sorted(status["queries"], key=lambda each: -each["recent_seconds"])
     assert (worst["query"], worst["running"]) == (query_of(SLEEP), 1)
