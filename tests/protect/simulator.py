@@ -127,7 +127,7 @@ class Client:
     def serve(self, request):
         self.request, self.left, self.opener = request, deque(request.statements), None
         self.wrote, self.ended = False, []
-        self.link.pool.enter(self.world.now)
+        self.link.enter(self.world.now)
         self._next()
 
     def _next(self):
@@ -139,6 +139,7 @@ class Client:
         run = self.run = Run(query, self.link.pool)
         run.budget, run.due, run.priority = request.budget, now + request.budget, request.priority
         run.enforced, run.notify = protector.enforces, lambda: self._decide(run)
+        run.is_like_worker = self.link.is_like_worker
         self._decide(run)
 
     def _decide(self, run):
@@ -230,7 +231,7 @@ class Client:
         self._release()
         for row in self.request.rows:
             self.world.server.unlock(row)
-        self.link.pool.leave()
+        self.link.leave(self.world.now)
         self.world.at(self.world.now + HOP, self.app.answered, self, self.request, outcome)
 
 

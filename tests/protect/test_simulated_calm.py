@@ -158,7 +158,7 @@ def test_a_batch_at_the_edge_of_its_budget_loses_nothing_by_waiting(seed):
     assert all(each.outcome == "timed out" and not each.waited for each in lost)
 
 
-@pytest.mark.parametrize("seed", [35, 40, 43, 44])
+@pytest.mark.parametrize("seed", [35, 40, 43, 44, 113, 116, 175])
 def test_a_batch_that_needs_much_of_its_budget_is_not_starved_by_one_of_its_replicas(seed):
     world = day_with(batch_that_starts_slowly, seed).run(END)
     assert world.held_back() == {}, world.story()

@@ -80,6 +80,14 @@ def test_a_neighbour_gets_its_share_and_no_more(seed):
     assert cpu > 1 or world.work_done("guilty", START + 2, END) >= 0.6  # what is left is used
 
 
+@pytest.mark.parametrize("seed", [10, 11, 19])
+def test_a_confined_query_that_only_just_gets_through_is_given_no_more_room(seed):
+    world = World(seed, cores=2 + seed % 2 * 2, replicas=3)
+    innocents(world, world.app(100))
+    scenes.neighbour(world, rate=100 + 3 * seed, queries=1)
+    assert world.run(AFTER).work_done("guilty", START + 2, END) >= 0.7, world.story()
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_a_spike_keeps_the_server_at_useful_work(seed):
     choose = Random(seed)

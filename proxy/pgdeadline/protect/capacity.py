@@ -46,10 +46,16 @@ class Capacity:
         """The share of the server's time that went to statements that overran."""
         return self._overrun_seconds / self._seconds if self._overrun_seconds > 0.01 else 0.0
 
+    def wastes_much(self) -> bool:
+        return self.wasted() > 0.25
+
     def has_room(self) -> bool:
         """Whether the server is at its usual pace, so that only the limit makes anyone wait."""
         is_quick = self._samples >= _MIN_SAMPLES and self.slowdown() < NOT_SLOWED
         return is_quick and not self.wasted() and self.limit + 1 <= self._ceiling
+
+    def has_helped(self) -> bool:
+        return self.slowdown() < max(SLOWED, 0.75 * self._worst_slowdown)
 
     def is_confirmed(self) -> bool:
         """Whether the slowdown is known to come from the load."""
@@ -107,7 +113,7 @@ class Capacity:
         if now - self._adjusted_at < STEP:
             return False
         self._adjusted_at = now
-        if self._overran_among / 2 < self._ceiling and self.wasted() > 0.25:
+        if self._overran_among / 2 < self._ceiling and self.wastes_much():
             self._ceiling, self._growth = self._overran_among / 2, _SLOW_GROWTH
             self._running_before = inf
         elif in_use <= 2 * self.limit:

@@ -126,7 +126,7 @@ class Line:
         queries = login.active_queries + (not query.share.is_active())
         return queries > 1 and (
             query.share.running + 1 <= running / _FAR_LESS / queries
-            or query.share.level(now) + expected < allowed / queries
+            or query.share.level(now) + expected * max(1.0, running / limit) < allowed / queries
         )
 
     def _count_seconds(self, now: float) -> float:

@@ -11,6 +11,7 @@ from typing import Final
 
 from pgdeadline.durations import show_duration
 from pgdeadline.protect.capacity import SLOWED, STEP, Capacity
+from pgdeadline.protect.crowd import Crowd
 from pgdeadline.protect.line import Line
 from pgdeadline.protect.pauses import Pauses
 from pgdeadline.protect.pool import Pool
@@ -26,7 +27,7 @@ _SLOT_LASTS: Final = 1.0  # what runs for longer than is usual may be waiting fo
 _KEPT_FOR: Final = 0.05
 _MIN_WAIT: Final = 0.02  # or a client that tries again at once would spin
 _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyone through
-_FAMILIAR_AFTER: Final = 2.0
+_WORKERS_WAIT: Final = 0.1  # of their budget. Any more only if they have time to spare
 _LONG_LINE: Final = 12  # fewer do little harm if they all start at once
 _STUCK: Final = 200  # times as long as its last successes
 _STUCK_IF_OVERTAKEN: Final = 4  # by a copy that began later
@@ -49,7 +50,7 @@ class Overload:
         self._line = Line()
         self._holders: dict[Run, None] = {}  # of slots, the oldest first
         self._symptoms = Symptoms(self._capacity)
-        self._is_familiar = False  # many who wait are queries that were in use before it began
+        self._crowd = Crowd(0.0)
         self._follows_pause = False
         self._timeouts: deque[float] = deque(maxlen=_TIMEOUTS)
         self._needed_at = self._refused_at = -inf
@@ -124,8 +125,11 @@ class Overload:
             self._capacity.grow_slowly()
         self._symptoms.note_success(run, self.restraint is not None, now)
 
-    def note_timeout(self, now: float) -> None:
-        self._timeouts.append(now)
+    def note_timeout(self, run: Run, now: float) -> None:
+        """Refused workers lose far more than a few that are late, or late because they waited."""
+        had_time = now - run.began >= (1 - 2 * _WORKERS_WAIT) * run.budget
+        if not self._crowd.is_workers(now) or (had_time and self._capacity.wastes_much()):
+            self._timeouts.append(now)
 
     def note_overrun(self, run: Run, now: float) -> None:
         query = run.query
@@ -191,6 +195,7 @@ class Overload:
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
         self._follows_pause = self._pauses.is_catching_up(now)
+        self._crowd = Crowd(self._symptoms.piled_since(now))
         self._restraints.begin(self.restraint)
 
     def _time_to_keep(self, run: Run, now: float) -> float:
@@ -202,22 +207,38 @@ class Overload:
 
     def _review_waiters(self, since: float, now: float) -> None:
         waiters = self._line.waiters()
-        familiar = sum(since - run.query.in_use_since >= _FAMILIAR_AFTER for run in waiters)
-        self._is_familiar = 4 * familiar > len(waiters)
+        helps = now - since < _ONSET / 2 or self._capacity.has_helped()
+        self._crowd.look(waiters, self._holders, helps, now)
+        spares_workers = self._crowd.is_workers(now) and not self._is_turning_away(now)
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
-            if run.gives_up_at <= now:
+            if run.stage is not Stage.WAITING:
+                continue
+            if spares_workers and self._is_wait_a_risk(run, now):
+                self._admit_up_to(run, now)
+            elif run.gives_up_at <= now:
                 self._decide_overdue(run, now)
             elif trouble is not None and trouble.is_proven and trouble.trial is not None:
                 self._woken.append(run)  # its own restraint may refuse it now
         self._fill(now)
 
+    def _is_wait_a_risk(self, run: Run, now: float) -> bool:
+        """Other replicas may take the time that we leave, and then our workers only run late."""
+        line, history = self._line, run.query.history
+        took = max(history.recent, history.usual * self.slowdown()) or inf
+        if inf > took > run.budget:
+            return False  # to start would not save it
+        if_all_start = took * (1 + line.waiting / max(1, line.in_use))
+        least = _WORKERS_WAIT * run.budget
+        return now - run.asked_at >= least and run.due - now < 2 * if_all_start + least
+
     def _decide_overdue(self, run: Run, now: float) -> None:
         """Until work is being lost it starts past the limit, but in a flood only as a last hope."""
         is_backlog = self._is_catching_up(now) and now - self._refused_at >= 1.0
         line, limit = self._line, self._capacity.limit
-        is_flood = self._is_familiar and line.in_use >= 2 * limit and line.waiting >= _LONG_LINE
+        is_long = line.in_use >= 2 * limit and line.waiting >= _LONG_LINE
+        is_flood = is_long and self._crowd.is_familiar()
         is_lost, left = self._is_turning_away(now), run.due - now
         if is_flood and run.budget < inf and not (is_lost or is_backlog):
             if left > _time_needed(run, 1.0):
@@ -246,13 +267,14 @@ class Overload:
                 self._restraints.count(restraint, Action.DELAYED)
 
     def _crowds_pool(self, pool: Pool, now: float) -> bool:
-        """New work may be a batch, whose workers only look like a pool that has grown."""
+        """The workers of a batch only look like a pool that has grown."""
         if 4 * pool.waiting < pool.connections or not pool.has_no_room_to_wait(now):
             return False
         if self._capacity.has_room():
             return False
         is_sure = self._capacity.is_confirmed() and not self._is_catching_up(now)
-        return is_sure and (pool.has_spares() or self._is_familiar)
+        is_app = pool.was_often_idle() or self._crowd.is_familiar()
+        return is_sure and is_app and not self._crowd.is_workers(now)
 
     def _is_turning_away(self, now: float) -> bool:
         """A fixed number of workers only has to wait, so until work is lost nothing is refused."""
@@ -277,6 +299,11 @@ class Overload:
         wait = self._line.waiting * expected / self._capacity.limit
         return wait < 0.8 * (like.gives_up_at - like.asked_at)  # it is only an average
 
+    def _admit_up_to(self, last: Run, now: float) -> None:
+        while last.stage is Stage.WAITING and (run := self._line.next(now)) is not None:
+            self._admit(run, now)
+            self._woken.append(run)
+
     def _admit(self, run: Run, now: float) -> None:
         self._line.remove(run)
         run.stage = Stage.ADMITTED
@@ -290,6 +317,7 @@ class Overload:
         else:
             self._line.remove(run)
             run.stage, self._refused_at = Stage.REFUSED, now
+            self._crowd.note_refusal()
             run.refusal = (
                 f"the server is overloaded, so protect runs {restraint.limit} statements at once. "
                 f"This one waited {show_duration(now - run.asked_at)}, and {why}"

@@ -8,12 +8,16 @@ from typing import Final
 
 _MEMORY: Final = 20.0  # seconds
 _KNOWN_AFTER: Final = 1.0  # seconds of traffic
+_LONGEST_LULL: Final = 2.0
+_STEADY_AFTER: Final = 0.5
 _MIN_SPARE: Final = 3
 _LOW: Final = 0.25  # of the connections that are usually idle
 _GROWS_WITHIN: Final = 0.2
 _SWOLLEN_BY: Final = 10
 _EMPTY_FOR: Final = 0.05
+_EMPTY_IF_SWOLLEN: Final = 0.25  # one that grows on demand is often empty for a moment
 _SHORT_FOR: Final = 2.0
+_NO_REST_FOR: Final = 0.1
 
 
 class Pool:
@@ -25,10 +29,12 @@ class Pool:
         self.used_at = now
         self._opened_at = now
         self._most = 0  # connections, since all was last well
-        self._usual_size = self._usual_idle = 0.0
-        self._watched_for = 0.0
+        self._usual_size = self._usual_idle = self._idle_share = 0.0
+        self._watched_for = self._steady_for = 0.0
+        self._served_before = self._most_busy = 0
+        self._served_at = self._busiest_at = -inf
         self._empty_since = inf
-        self._looked_at = self._short_until = -inf
+        self._looked_at = self._short_until = self._rested_at = -inf
 
     def open(self, now: float) -> None:
         self.connections += 1
@@ -39,21 +45,31 @@ class Pool:
     def close(self) -> None:
         self.connections -= 1
 
-    def enter(self, now: float) -> None:
+    def enter(self, has_rested: bool, now: float) -> None:
         self.busy += 1
         self.used_at = now
+        if self.busy > self._most_busy:
+            self._most_busy, self._busiest_at = self.busy, now
+        if has_rested:
+            self._rested_at, self._empty_since = now, inf
 
     def leave(self) -> None:
         self.busy -= 1
 
-    def learn(self, seconds: float, now: float) -> None:
+    def learn(self, now: float) -> None:
         """Idle connections that serve no traffic say nothing of what the app needs."""
         self._most = self.connections
-        if now - self.used_at < 1.0:
+        if self.served == self._served_before:
+            return
+        seconds = now - self._served_at
+        if seconds < _LONGEST_LULL:
             self._watched_for = min(self._watched_for + seconds, _MEMORY)
-            weight = min(1.0, seconds / self._watched_for)
+            weight, share = seconds / self._watched_for, self._idle() / max(1, self.connections)
             self._usual_size += weight * (self.connections - self._usual_size)
             self._usual_idle += weight * (self._idle() - self._usual_idle)
+            self._idle_share += weight * (share - self._idle_share)
+            self._steady_for += seconds if now - self._busiest_at > _STEADY_AFTER else 0.0
+        self._served_before, self._served_at = self.served, now
 
     def is_running_out(self, now: float) -> bool:
         """It used to have connections to spare, has few left, and opens no more."""
@@ -75,7 +91,7 @@ class Pool:
             self._empty_since = inf
         elif now - self._looked_at > _EMPTY_FOR * 2:
             self._empty_since = now
-        elif now - self._empty_since >= _EMPTY_FOR:
+        elif now - self._empty_since >= (_EMPTY_IF_SWOLLEN if self.is_swollen() else _EMPTY_FOR):
             self._short_until = now + _SHORT_FOR
         else:
             self._empty_since = min(self._empty_since, now)
@@ -91,6 +107,15 @@ class Pool:
 
     def has_spares(self) -> bool:
         return self._watched_for >= _KNOWN_AFTER and self._usual_idle >= _MIN_SPARE
+
+    def was_often_idle(self) -> bool:
+        """As an app's is. So is that of workers who start one by one, but never steadily."""
+        return self._steady_for >= _STEADY_AFTER and self._idle_share >= 0.5
+
+    def is_overtaxed(self, now: float) -> bool:
+        """Then its connections are as busy as workers, but because requests wait for them."""
+        has_no_rest = now - self._rested_at > _NO_REST_FOR
+        return self.was_often_idle() and (has_no_rest or self.is_running_out(now))
 
     def _is_low(self) -> bool:
         return self._idle() <= max(1.0, _LOW * self._usual_idle)

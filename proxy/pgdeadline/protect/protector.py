@@ -25,6 +25,8 @@ _LEARN_EVERY: Final = 0.2
 _IN_USE_GAP: Final = 60.0
 _TABLES_EVERY: Final = 0.05
 _QUICK: Final = 0.05
+_MIN_REST: Final = 0.01
+_SHORT_REST: Final = 0.25  # of the time that a connection was busy
 _MIN_OVERRUN: Final = 0.1  # a budget that was nearly spent on arrival proves nothing
 
 
@@ -34,6 +36,18 @@ class Connection:
         self.login: Final = login
         self.pool: Final = pool
         self.traffic: Final = traffic
+        self.is_like_worker = False  # it came straight back from its last transaction
+        self._entered_at, self._back_by = 0.0, -inf
+
+    def enter(self, now: float) -> None:
+        """It begins a statement or transaction, or a wait in the proxy."""
+        is_new, is_back = self._back_by == -inf, now <= self._back_by
+        self.pool.enter(not (is_new or is_back), now)
+        self.is_like_worker, self._entered_at = is_back and not self.pool.is_overtaxed(now), now
+
+    def leave(self, now: float) -> None:
+        self._back_by = now + max(_MIN_REST, _SHORT_REST * (now - self._entered_at))
+        self.pool.leave()
 
     def note_tables(self, query: Query, now: float) -> None:
         if now - query.tables_noted_at >= _TABLES_EVERY:
@@ -62,7 +76,7 @@ class Protector:
     def connect(
         self, user: str, database: str, application: str, host: str, now: float
     ) -> Connection:
-        """The caller tells its `pool` when it is busy, and when it closes."""
+        """The caller tells it when it is busy, and its `pool` when it closes."""
         login = self._logins.get((user, database))
         if login is None:
             login = self._logins[user, database] = Login(user, database)
@@ -158,7 +172,7 @@ class Protector:
             del self._timed[run]
             self._note_overrun(run, now)
         self._pauses.tick(seconds)
-        self._troubles.tick(now)
+        self._troubles.tick(self._overload.slowdown(), now)
         self.giving_way.tick(self._overload.holders(), now)
         if not self._overload.is_calm():
             for pool in self._pools:
@@ -167,7 +181,7 @@ class Protector:
         if now - self._learned_at >= _LEARN_EVERY:
             if not self.restraints.active:
                 for pool in self._pools:
-                    pool.learn(now - self._learned_at, now)
+                    pool.learn(now)
             self._learned_at = now
             self._forget_pools()
 
@@ -189,8 +203,10 @@ class Protector:
                 history.note_healthy(took)
 
     def _note_overrun(self, run: Run, now: float) -> None:
-        ran, usual = now - run.began, run.query.history.usual
-        self._overload.note_timeout(now)
+        ran, trouble = now - run.began, run.query.trouble
+        # What it took in trouble is no excuse, or its limit would never fall again.
+        usual = 0.0 if trouble is not None and trouble.is_proven else run.query.history.usual
+        self._overload.note_timeout(run, now)
         if ran >= max(_MIN_OVERRUN, run.budget / 2, 1.5 * usual):
             run.has_overrun = True
             self._overload.note_overrun(run, now)

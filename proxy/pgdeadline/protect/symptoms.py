@@ -38,6 +38,9 @@ class Symptoms:
     def is_piled_up(self, running: int) -> bool:
         return running >= max(MIN_RUNNING, 2 * self._usual_running)
 
+    def piled_since(self, now: float) -> float:
+        return min(self._piled_at, now)
+
     def have_several_overrun(self) -> bool:
         return len(self._overran) >= SEVERAL
 

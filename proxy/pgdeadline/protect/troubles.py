@@ -12,6 +12,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.durations import show_duration
+from pgdeadline.protect.capacity import NOT_SLOWED
 from pgdeadline.protect.pauses import Pauses
 from pgdeadline.protect.restraint import Action, Kind, Restraint, Restraints
 from pgdeadline.protect.work import SLACK, Query, Run, Trouble
@@ -33,6 +34,7 @@ class Troubles:
         self._pauses = pauses
         self._woken = woken
         self._crowded: dict[Query, None] = {}  # with MIN_COPIES, or with a restraint
+        self._slowdown = 1.0  # of the whole server
 
     def refuses(self, query: Query, has_asked: bool) -> Restraint | None:
         trouble = query.trouble
@@ -87,7 +89,7 @@ class Troubles:
             if now - run.began >= _STUCK_AFTER or _has_outlasted_many(run):
                 query.moves_until = now + max(_STUCK_AFTER, now - run.began)
             if query.trouble is not None:
-                self._note_success(query, query.trouble, now - run.began, now)
+                self._note_success(run, query.trouble, now)
 
     def note_overrun(self, run: Run, is_one_of_many: bool, now: float) -> None:
         """It has used up a budget that should have been enough."""
@@ -109,7 +111,8 @@ class Troubles:
             trouble.is_proven, trouble.acted_at = True, now
             trouble.restraint.limit = max(1, trouble.restraint.limit // 4)
 
-    def tick(self, now: float) -> None:
+    def tick(self, slowdown: float, now: float) -> None:
+        self._slowdown = slowdown
         since = self._pauses.running_since(now)
         for query in list(self._crowded):
             trouble = query.trouble
@@ -146,6 +149,7 @@ class Troubles:
             self._stop_stuck(query, oldest.enforced, evidence, now)
         elif (
             age >= max(_STALLED_AFTER, 10 * history.usual, 2 * history.peak)
+            and age >= 2 * history.usual * self._slowdown
             and (history.is_known() or count >= 2 * MIN_COPIES)
             and _crowds_others_out(copies, count, age, now)
             and not self._pauses.is_catching_up(now)
@@ -184,12 +188,14 @@ class Troubles:
             for run in list(query.copies)[restraint.limit :]:
                 self._shorten(run, _MAX_SHORT_TIMEOUT)
 
-    def _note_success(self, query: Query, trouble: Trouble, took: float, now: float) -> None:
-        restraint = trouble.restraint
+    def _note_success(self, run: Run, trouble: Trouble, now: float) -> None:
+        query, restraint, took = run.query, trouble.restraint, now - run.began
         if restraint.kind is Kind.ROW:
             if took >= _stuck_after(query):
                 self._free(query, "a copy that was stuck got through", now)
         elif trouble.is_proven:
+            if took > run.budget / 2 and self._slowdown >= NOT_SLOWED:
+                return  # on a server that is still busy, more copies would overrun again
             # Where some copies still overrun, a large step would only make more of them do so.
             trouble.successes += 1
             if not _has_overrun(query, now):

@@ -120,6 +120,7 @@ class Run:
     enforced: bool = True
     commits: bool = False  # a write, which waits for the disk
     commits_midway: bool = False  # so it gets no short timeout
+    is_like_worker: bool = False  # as its connection was
     opener: Query | None = None  # the first query of its transaction, if this is a later one
     notify: Callable[[], None] | None = None  # for whoever empties `Protector.woken`
 

@@ -125,6 +125,7 @@ class Guard:
         if job.full_budget is not None:
             run.due = now + job.full_budget.left(job.start_time, now)
         self._set_busy(True, now)
+        run.is_like_worker = self._connection.is_like_worker
         self._protector.ask(run, now)
         return True
 
@@ -247,9 +248,9 @@ class Guard:
 
     def _set_busy(self, is_busy: bool, now: float) -> None:
         if is_busy and not self._is_busy:
-            self._connection.pool.enter(now)
+            self._connection.enter(now)
         elif self._is_busy and not is_busy:
-            self._connection.pool.leave()
+            self._connection.leave(now)
         self._is_busy = is_busy
 
 

@@ -1,0 +1,68 @@
+"""A batch whose statements fit their budgets is never refused, however it is run."""
+
+from random import Random
+
+import pytest
+
+from tests.protect.scenes import END, START, innocents
+from tests.protect.simulator import Sql, World
+
+
+def threads(world, pool, number, make, stagger):
+    """Each takes a connection from the pool for one request after another."""
+
+    def loop():
+        request = world.request("batch", make())
+        request.then = loop
+        pool.submit(request)
+
+    for each in range(number):
+        world.at(START + each * stagger, loop)
+
+
+def varied_batch(seed, has_own_connections):
+    choose = Random(seed).choice
+    world = World(seed, cores=choose([2, 4]), replicas=choose([1, 2, 3]))
+    app = innocents(world, world.app(150, choose(["fixed", "grows", "per request"])))
+    number, queries, in_block = choose([16, 24, 48, 64]), choose([1, 4]), choose([False, True])
+    cpu = choose([0.3, 0.45, 0.6]) * world.budget * world.server.cores / number
+    stagger, name, think = choose([0, 0.5, 2.4]) / number, choose(["", "batch"]), choose([0, 0.03])
+
+    def make():
+        sql = Sql(f"SELECT batch {world.random.randrange(queries)}", cpu, think=think)
+        return [Sql("SELECT next job"), sql] if in_block else sql
+
+    if choose([False, True]):
+        world.offer(app, "batch", 3, make, end=START)
+    if has_own_connections:
+        world.workers("batch", number, make, START, stagger, name)
+    else:
+        pool = world.app(number + choose([0, 5]), name=name) if name else app
+        threads(world, pool, number, make, stagger)
+    return world.run(END)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("has_own_connections", [True, False])
+def test_no_batch_is_refused(seed, has_own_connections):
+    world = varied_batch(seed, has_own_connections)
+    assert world.held_back() == {}, world.story()
+    assert world.work_done("batch", START + 3, END - 1, within=2 * world.budget) >= 0.8
+
+
+def test_a_batch_with_time_to_spare_still_makes_way_for_another_login():
+    world = World(0, budget=5.0, favours_short=False)
+    world.offer(world.app(50), "page", 20, lambda: Sql("SELECT page", 0.02))
+    report = Sql("SELECT report", 0.05)
+    threads(world, world.app(40, user="reports"), 40, lambda: report, 0.05)
+    assert world.run(END + 1).on_time("page", START + 3, END) >= 0.99, world.story()
+    assert world.held_back() == {}
+
+
+def test_workers_that_are_far_too_many_are_refused_so_that_some_get_through():
+    world = World(0)
+    innocents(world, world.app(50))
+    world.workers(
+        "batch", 80, lambda: Sql(f"SELECT {world.random.randrange(20)}", 0.1), START, 0.02
+    )
+    assert world.run(END).work_done("batch", START + 3, END - 1) >= 0.8, world.story()
