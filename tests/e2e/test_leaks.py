@@ -64,6 +64,16 @@ def test_mending_may_take_longer_than_the_budget_that_leaked(client, direct, is_
     assert client.until().rows == [("0", "0")]
 
 
+def test_a_check_that_fails_leaves_the_session_its_limits(proxy, postgres, database, log_in):
+    """Postgres 18 fails whichever statement follows a Query inside a batch."""
+    client = log_in(proxy, database=database)
+    client.run(PEEK + "; CREATE TABLE t (n int)")
+    insert, count = TAG + f"INSERT INTO t SELECT 1 AS c{next(_numbers)}", "SELECT count(*) FROM t"
+    client.ask(extended(insert) + query(TAG + count) + SYNC, count=2)
+    client.ask(extended("SELECT 1") + SYNC)
+    assert client.value(TAG + "SELECT peek()") != "0"
+
+
 def test_a_rollback_proves_nothing(client):
     sql = TAG + new_query()(True)
     for end in ("ROLLBACK", "COMMIT"):
@@ -151,6 +161,7 @@ def test_a_function_may_choose_the_same_round_value(proxy, postgres, database, o
         assert connection.execute("SHOW statement_timeout").fetchone() == ("20s",)
 
 
+PEEK = "CREATE FUNCTION peek() RETURNS text RETURN current_setting('statement_timeout')"
 SAVES_AND_RESTORES = """
 CREATE FUNCTION patient(really bool) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE saved text := current_setting('statement_timeout');
@@ -187,8 +198,7 @@ def test_the_proxy_notices_when_such_a_function_comes_and_goes(
     def sees_a_limit():
         return client.value(timeout("20s") + f"SELECT peek() AS c{next(_numbers)}") != "0"
 
-    peek = "CREATE FUNCTION peek() RETURNS text RETURN current_setting('statement_timeout')"
-    postgres.sql(peek, database=database)
+    postgres.sql(PEEK, database=database)
     client = log_in(start_proxy(postgres), database=database)
     assert sees_a_limit()
     postgres.sql(SAVES_AND_RESTORES, database=database)
@@ -284,6 +294,77 @@ def test_a_saver_that_is_found_too_late_has_its_leak_mended(
     other.run("CREATE TABLE t ()")
     other.run(call)
     assert client.value("SHOW statement_timeout") == "0"
+
+
+@pytest.fixture
+def pooled_app(postgres, database, servers, start_proxy, log_in):
+    """Two clients of a proxy, whose pooler has two backends, and two that go past the proxy."""
+    harmless = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
+    postgres.sql(harmless, database=database)
+    pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2))
+    proxy = start_proxy(pooler)
+    return proxy, *(log_in(each, database=database) for each in (proxy, proxy, pooler, pooler))
+
+
+def on_both_backends(first, second, sql):
+    for client in (first, second):
+        client.run("BEGIN")
+    values = [client.value(sql) for client in (first, second)]
+    for client in (first, second):
+        client.run("COMMIT")
+    return sorted(values)
+
+
+def test_a_poolers_backends_are_mended_when_a_saver_is_found_too_late(
+    postgres, database, pooled_app
+):
+    proxy, *clients, one, other = pooled_app
+    call, show = timeout("20s") + "SELECT patient(true)", "SHOW statement_timeout"
+    on_both_backends(*clients, call)
+    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    on_both_backends(*clients, call)
+    assert "0" not in on_both_backends(one, other, show)
+    clients[0].run("CREATE TABLE t ()")
+    clients[0].run(call)
+    wait_until(lambda: "patient" in proxy.log())
+    assert on_both_backends(*clients, show) == on_both_backends(one, other, show) == ["0", "0"]
+
+
+def test_a_poolers_backend_shows_a_saver_that_the_search_cannot_see(
+    postgres, database, pooled_app, send
+):
+    proxy, client, _, witness, _ = pooled_app
+    postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
+
+    budgets = itertools.count(20_000, -7)
+
+    def has_noticed():
+        assert not send(client, timeout(f"{next(budgets)}ms") + "SELECT again()").errors
+        return "a function saves statement_timeout" in proxy.log()
+
+    wait_until(has_noticed)
+    assert send(client, timeout("20s") + "SELECT again()").value == "0"
+    assert witness.value("SHOW statement_timeout") == "0"
+
+
+@pytest.mark.parametrize(
+    "choose",
+    ["SET statement_timeout = '{}'", "SELECT set_config('statement_timeout', '{}', false)"],
+)
+def test_a_client_of_a_pooler_may_choose_the_value_of_a_budget(pooled_app, choose):
+    proxy, client, *_ = pooled_app
+    client.run(PEEK)
+    for budget in range(20_007, 20_100):
+        ours = client.value(timeout(f"{budget}ms") + "SELECT peek()")
+        if ours.endswith("ms") and not ours.endswith("0ms"):
+            break
+    client.run(choose.format(ours))
+    client.run(timeout("30s") + "SELECT 1")
+    assert "a function saves" not in proxy.log()
+    client.run(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"))
+    client.run(timeout("30s") + "SELECT 1")
+    wait_until(lambda: "patient" in proxy.log())
+    assert client.value("SHOW statement_timeout") == ours
 
 
 def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):

@@ -33,7 +33,7 @@ class Incidents:
             overload._needed_at = now
             self.protector.restraints.begin(overload.restraint)
         for _ in range(3 * is_losing):
-            overload.note_timeout(now)
+            overload.note_timeout(self._run(self._query("SELECT late()"), 1.0), now)
         for _ in range(3):
             run = self._run(self._query("SELECT urgent()"), inf)
             run.priority = Priority.HIGH

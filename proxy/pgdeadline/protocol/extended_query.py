@@ -23,7 +23,7 @@ FAIL_ON_RULE: Final = own_sql.keeping_timer(
     b"||pg_catalog.pg_backend_pid()::text)::int"
     b" WHERE pg_catalog.current_setting('transaction_isolation')<>'read committed'"
     b" OR EXISTS(SELECT FROM pg_catalog.pg_rewrite WHERE oid>=16384 AND ev_type<>'1'))"
-    b" FOR SHARE"  # or a pooler could take it for a read, and send the write to a replica
+    + own_sql.NO_PLAIN_READ
 )
 # A Query and a Bind without values fail differently, and only a Bind's portal is a visible cursor.
 _DIFFERS: Final = re.compile(rb"\$\d|pg_cursor", re.IGNORECASE)

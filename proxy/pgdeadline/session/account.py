@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from pgdeadline.session.pooled_leaks import PooledLeaks
 from pgdeadline.session.savers import Savers
 
 
@@ -9,6 +10,7 @@ class AccountTraits:
     def __init__(self, database: str) -> None:
         self.database: Final = database
         self.savers: Final = Savers()
+        self.pooled_leaks: Final = PooledLeaks()
         self._allows_blocks: bool | None = None
         self._may_have_rules = False
 

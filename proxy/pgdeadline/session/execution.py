@@ -27,6 +27,7 @@ class Purpose(Enum):
     FIND_SAVER = auto()  # could a function of this database make a limit of ours the session's?
     FIND_LEAK = auto()  # has one done so?
     MEND_LEAK = auto()
+    MEND_POOLED = auto()  # both at once, in whichever backend a pooler gives us
     FIND_RULE = auto()  # could a write lose rows by going as extended messages?
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
@@ -58,6 +59,12 @@ class Injection:
 
 
 NO_INJECTION: Final = Injection()
+
+
+def question(sql: Sql, purpose: Purpose) -> Injection:
+    injection = Injection()
+    injection.sql, injection.purpose, injection.goes_alone = sql, purpose, True
+    return injection
 
 
 class Retry:

@@ -185,7 +185,8 @@ class Finisher:
         else:
             self._reporter.count(job, execution.outcome, started, now)
         self._sender.note_finished(job)
-        self._injector.note_finished(job, execution.limits())
+        if self._injector.note_finished(job, execution.limits()):
+            self._log_saver(None)
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
@@ -256,14 +257,17 @@ class Finisher:
         if purpose is Purpose.FIND_SAVER:
             name = self._injector.read_search(rows, stopped)
             if name:
-                self._reporter.log(
-                    "only cancels stop work in this database: a function saves statement_timeout",
-                    database=self._backend.account.database,
-                    function=name.decode(errors="replace"),
-                    fix="replace the function's save and restore with a SET clause",
-                )
+                self._log_saver(name.decode(errors="replace"))
         elif not stopped and purpose is not Purpose.SET_LIMITS:
             self._injector.read_answer(purpose, rows)
+
+    def _log_saver(self, name: str | None) -> None:
+        self._reporter.log(
+            "only cancels stop work in this database: a function saves statement_timeout",
+            database=self._backend.account.database,
+            function=name,
+            fix="replace the function's save and restore with a SET clause",
+        )
 
 
 def _first_value(row: bytes) -> bytes:

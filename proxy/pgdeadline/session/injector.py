@@ -12,15 +12,14 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
-from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
-from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose
+from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks, limits_set_by
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
+from pgdeadline.session.mender import Mender
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import quick
@@ -38,8 +37,7 @@ class TimeoutInjector:
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
         self._has_searched = False  # the functions, for the request that is waiting
-        self._leaks = Leaks()
-        self._mend: Sql | None = None  # for a leak that has been found
+        self._mender = Mender(backend, self._placement)
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
@@ -71,10 +69,9 @@ class TimeoutInjector:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
         state, statement, budget = self._state, job.statement, job.budget
         first, placement = statement.first_command(), self._placement
-        if (self._wants_check(job) or self._mend is not None) and placement.may_check(job):
-            if self._mend is None:
-                return _question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
-            return _question(self._mend, Purpose.MEND_LEAK)
+        mending = self._mender.plan(job)
+        if mending is not None:
+            return mending
         if (
             (budget is None and self._applied == NO_LIMITS and not job.application_name)
             or state.block() is Block.FAILED
@@ -95,15 +92,15 @@ class TimeoutInjector:
         timed = budget is not None and not statement.always_starts()
         if harmless and timed and not resumes and self._wants_search(job, wanted):
             search = self._backend.account.savers.search(self._backend.is_pooled(), job.start_time)
-            return _question(search, Purpose.FIND_SAVER)
+            return question(search, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if method is Method.UNKNOWN and timed and set_limits and placement.may_identify(job):
-                return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
+                return question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
             return self._leave_as_is()
         is_lone_query = not state.in_transaction() and job.request.simple
         # Ahead of any BEGIN of ours, since the answer also shows a pooler whose key looks real.
         if method is Method.UNKNOWN and (is_lone_query or self._may_select(job)):
-            return _question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
+            return question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
@@ -113,7 +110,7 @@ class TimeoutInjector:
         elif method is Method.NONE or not (state.in_block() or wraps):
             return self._leave_as_is()
         elif self._shown is None:
-            return _question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
+            return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
             injection = self._set_local(limit_sql.rounded(wanted), self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
@@ -137,6 +134,8 @@ class TimeoutInjector:
         self._shown = None
         if injection.purpose is Purpose.FIND_SAVER or injection.purpose is Purpose.SET_LIMITS:
             self._has_searched = injection.purpose is Purpose.FIND_SAVER
+        if injection.purpose is Purpose.SET_LIMITS:
+            self._mender.note_request_sent()
         if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
             self._applied = injection.limits
             self._is_saved = injection.saves
@@ -145,22 +144,14 @@ class TimeoutInjector:
                 self._unread_rows += 1
                 self._has_snapshot = True
 
-    def note_finished(self, job: Job, limits: Limits) -> None:
-        stats = job.stats
+    def note_finished(self, job: Job, limits: Limits) -> bool:
+        """Returns True at the first sign of a saver that the search has not found."""
         if job.statement.changes_schema:
             self._backend.account.savers.note_ddl()
-        if limits != NO_LIMITS and stats is not None:
-            # A pooler's next backend is not the one to mend.
-            may_mend = self._placement.method() is Method.SET_CONFIG
-            if may_mend and not self._backend.is_pooled() and job.request.executes:
-                self._leaks.note_run(limits, self._own, stats)
-        else:
-            for which in limits_set_by(job):
-                self._leaks.note_set(which)
-                self._mend = None
+        return self._mender.note_finished(job, limits, self._own)
 
     def note_transaction_end(self, committed: bool) -> None:
-        self._leaks.note_transaction_end(committed)
+        self._mender.note_transaction_end(committed)
 
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
@@ -179,39 +170,34 @@ class TimeoutInjector:
             self._own_value(LOCK, columns[1], kept),
         )
         if own != self._own:
-            self._leaks.note_changed(self._own, own)
+            self._mender.note_changed(self._own, own)
             self._own = own
 
-    def read_answer(self, question: Purpose, rows: tuple[bytes, ...]) -> None:
+    def read_answer(self, purpose: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""
         values = [_columns(row, 1)[0] for row in rows]
-        if question is Purpose.ASK_PRIVILEGE:
+        if purpose is Purpose.ASK_PRIVILEGE:
             self._placement.note_method(Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL)
             identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
             self._placement.note_may_search(identity[4:] == [b"t"])
-            return
-        if question is Purpose.MEND_LEAK:
-            self._mend = None
-            return
-        try:
-            statement, lock = [limit_sql.read_setting(value) for value in values]
-        except (ValueError, ProtocolError):
+        elif purpose is Purpose.MEND_LEAK:
+            self._mender.note_mended()
+        elif purpose is Purpose.MEND_POOLED:
+            self._mender.note_mended_pooled(limit_sql.read_setting(values[0]) if values else 0)
+        elif purpose is Purpose.FIND_LEAK:
+            shown = _shown_limits(values)
+            self._own = shown or self._own  # the next row will show whether it was mended
+            self._mender.note_checked(shown)
+        elif (shown := _shown_limits(values)) is None:
             self._placement.note_method(Method.NONE)
-            self._leaks.forget()
-            return
-        if question is Purpose.FIND_LEAK:
-            self._own = (statement, lock)  # the next row will show whether it was mended
-            own = self._leaks.check(self._own)
-            if own != self._own:
-                self._mend = limit_sql.mend(own, self._own)
-            return
-        self._shown = (statement, lock)
-        self._own = (
-            self._own_value(STATEMENT, values[0], self._applied),
-            self._own_value(LOCK, values[1], self._applied),
-        )
+        else:
+            self._shown = shown
+            self._own = (
+                self._own_value(STATEMENT, values[0], self._applied),
+                self._own_value(LOCK, values[1], self._applied),
+            )
 
     def read_search(self, rows: tuple[bytes, ...], was_stopped: bool) -> bytes:
         """The name of a function that saves a limit, if that is news. Raises ProtocolError."""
@@ -241,14 +227,6 @@ class TimeoutInjector:
             suspends or savers.has_any() or (self._has_searched and not savers.has_verdict())
         )
         return 0 if is_unsafe else milliseconds(left), milliseconds(budget.lock_left(left))
-
-    def _wants_check(self, job: Job) -> bool:
-        """The row of our next SELECT would show a leak too, but there may be none."""
-        leaks, savers = self._leaks, self._backend.account.savers
-        if leaks.has_suspects() or not leaks.has_unchecked():
-            return leaks.has_suspects()
-        is_stale = self._placement.may_search() and savers.is_round_due(job.start_time)
-        return is_stale or savers.has_any()
 
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
         stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
@@ -345,14 +323,16 @@ class TimeoutInjector:
         return injection
 
 
-def _question(sql: Sql, purpose: Purpose) -> Injection:
-    injection = Injection()
-    injection.sql, injection.purpose, injection.goes_alone = sql, purpose, True
-    return injection
-
-
 def _is_close(applied: int, wanted: int) -> bool:
     return applied == wanted or 0 < wanted < applied <= wanted + _CLOSE_ENOUGH
+
+
+def _shown_limits(values: list[bytes | None]) -> Limits | None:
+    try:
+        statement, lock = [limit_sql.read_setting(value) for value in values]
+    except (ValueError, ProtocolError):
+        return None
+    return statement, lock
 
 
 def _oid(value: bytes | None) -> int:

@@ -16,7 +16,7 @@ from functools import lru_cache
 from math import ceil, inf
 from typing import Final
 
-from pgdeadline.protocol.own_sql import Sql
+from pgdeadline.protocol.own_sql import NO_PLAIN_READ, Sql
 from pgdeadline.wire.framing import ProtocolError
 
 Limits = tuple[int, int]  # statement_timeout and lock_timeout in milliseconds; 0 is no limit
@@ -26,9 +26,6 @@ NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
 
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
-# This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
-# client's write would follow it to a replica.
-NO_PLAIN_READ: Final = b" FOR SHARE"
 _BEGIN: Final = (b"BEGIN",)
 # Our block is idle while the server reads the Query, which autocommit would not have been.
 _BEGIN_FOR_LONG: Final = (b"BEGIN", b"SET LOCAL idle_in_transaction_session_timeout=0")
@@ -116,7 +113,7 @@ def compare_and_set(
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
-            values.append(_as_shown(pick(which, restored)))
+            values.append(as_shown(pick(which, restored)))
             if own is not None:
                 values.append(b"%d" % pick(which, own))
     for which in range(2):
@@ -141,7 +138,7 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
 
 def mend(own: Limits, leaked: Limits) -> Sql:
     """For the session. A value that a reload of the server's configuration gave is left alone."""
-    rows = [b"%d,%d,'%b'" % (a, b, _as_shown(b)) for a, b in zip(own, leaked, strict=True)]
+    rows = [b"%d,%d,'%b'" % (a, b, as_shown(b)) for a, b in zip(own, leaked, strict=True)]
     return Sql((_TIME_TO_MEND % own[STATEMENT], _MEND % (rows[STATEMENT], rows[LOCK])))
 
 
@@ -214,6 +211,6 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
     return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
 
 
-def _as_shown(value: int) -> bytes:
+def as_shown(value: int) -> bytes:
     """In the largest unit that divides it, as Postgres shows it."""
     return next(b"%d%b" % (value // ms, unit) for unit, ms in _UNITS.items() if value % ms == 0)

@@ -8,8 +8,7 @@ or else on the last, where new ones appear.
 from math import inf
 from typing import Final
 
-from pgdeadline.protocol.own_sql import Sql
-from pgdeadline.session.limit_sql import NO_PLAIN_READ
+from pgdeadline.protocol.own_sql import NO_PLAIN_READ, Sql
 
 FUNCTIONS_PER_PAGE: Final = 250
 FIRST_OID: Final = 16384  # the functions of Postgres itself come before it
@@ -66,11 +65,11 @@ class Savers:
         self._name = b""
         self._page = FIRST_OID  # where it starts
         self._has_more = False  # this round has yet to read that page
-        self._has_verdict = self._has_had_ddl = False
+        self._has_verdict = self._has_had_ddl = self._has_hidden_one = False
         self._asked_at = self._round_began_at = -inf
 
     def has_any(self) -> bool:
-        return len(self._name) > 0
+        return len(self._name) > 0 or self._has_hidden_one
 
     def has_verdict(self) -> bool:
         return self._has_verdict
@@ -106,6 +105,12 @@ class Savers:
         if self._has_more:
             self._page = next_page
         return len(name) > 0 and name != had
+
+    def note_leak(self) -> bool:
+        """It shows one that the search may never find. Returns whether that is news."""
+        is_news = not self.has_any()
+        self._has_hidden_one |= is_news
+        return is_news
 
     def note_ddl(self) -> None:
         self._has_had_ddl = True
