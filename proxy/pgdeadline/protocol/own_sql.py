@@ -10,7 +10,7 @@ from pgdeadline.wire import messages, quick
 NAME: Final = b"pgdeadline"  # for a statement or portal, where the unnamed one is the client's
 # This locks nothing. A pooler that routes by our SELECT must not take it for a plain read, or the
 # client's write would follow it to a replica.
-NO_PLAIN_READ: Final = b" FOR SHARE"
+NO_PLAIN_READ: Final[bytes] = b" FOR SHARE"
 
 _CLOSE_STATEMENT: Final = messages.Close.build(kind=b"S", name=NAME)
 CLOSE_UNNAMED: Final = messages.Close.build(kind=b"S", name=b"")
