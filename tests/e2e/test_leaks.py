@@ -367,6 +367,55 @@ def test_a_client_of_a_pooler_may_choose_the_value_of_a_budget(pooled_app, choos
     assert client.value("SHOW statement_timeout") == ours
 
 
+def leak_a_budget(postgres, database, proxy, client, budget):
+    """The saver is made where the proxy does not see it, and is found only after it has run."""
+    call = timeout(budget) + "SELECT patient(true)"
+    postgres.sql("CREATE FUNCTION patient(really bool) RETURNS text RETURN ''", database=database)
+    for _ in range(10):
+        client.run(call)
+    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    client.run(call)
+    client.run("CREATE TABLE t ()")
+    client.run(call)
+    wait_until(lambda: "patient" in proxy.log())
+
+
+CHOOSE = """CREATE FUNCTION choose(value text) RETURNS text
+RETURN set_config('statement_timeout', value, false)"""
+
+
+@pytest.fixture
+def session_pooled(postgres, database, servers, start_proxy, log_in):
+    postgres.sql(CHOOSE, database=database)
+    pooler = servers.enter_context(PgBouncer(postgres, "session", 2))
+    proxy = start_proxy(pooler)
+    return pooler, proxy, log_in(proxy, database=database)
+
+
+def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(
+    postgres, database, session_pooled
+):
+    """As a pooler's connect_query sets one. RESET would lose it."""
+    _, proxy, client = session_pooled
+    client.run("SELECT choose('1min')")
+    leak_a_budget(postgres, database, proxy, client, "20s")
+    assert client.value("SHOW statement_timeout") == "1min"
+
+
+def test_clean_up_joins_a_poolers_queue_only_once(postgres, database, session_pooled, log_in):
+    pooler, proxy, client = session_pooled
+    leak_a_budget(postgres, database, proxy, client, "20s")
+    console = log_in(pooler, database="pgbouncer")
+
+    def queries():
+        return int(dict(console.run("SHOW TOTALS"))["total_query_count"])
+
+    before = queries()
+    for sql in ["SELECT pg_advisory_unlock_all()", "UNLISTEN *", "ROLLBACK"]:
+        client.run(sql)
+    assert queries() - before == 3
+
+
 def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):
     postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
     with proxy.connect(database=database) as connection:

@@ -1,12 +1,21 @@
 """The search for a function that saves a limit, on a fake clock."""
 
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import pytest
 
+from pgdeadline.protocol.login import Login, Startup
+from pgdeadline.protocol.request import Request, RequestType
+from pgdeadline.protocol.server_state import ServerState
+from pgdeadline.session.context import Backend, UpstreamTraits
+from pgdeadline.session.job import Job
+from pgdeadline.session.mender import Mender
+from pgdeadline.session.placement import Placement
+from pgdeadline.session.pooled_leaks import MAX_LEAKED
+from pgdeadline.sql.statement import Kind, SetLocal, Statement
 from tests.session.model import TIMER
 from tests.session.rig import Rig
-from tests.support.wire import FLUSH, SYNC, bind, execute, parse
+from tests.support.wire import FLUSH, SYNC, bind, execute, parse, startup
 
 WRITE = "/*timeout='100ms'*/ INSERT INTO t SELECT work(1, 1)"
 NEW = WRITE.replace(" t ", " t{} ")
@@ -115,3 +124,26 @@ def test_a_session_that_sets_no_more_limits_is_checked_for_a_leak_all_the_same()
     for _ in range(3):
         rig.query("SELECT work(1, 1)")
     assert checks() == before + 1
+
+
+def test_a_request_gets_its_turn_though_each_of_a_poolers_backends_has_another_leak():
+    """There are more of them than are remembered, and the pooler hands them out in turn."""
+    login = Login(Startup.read(startup(user="app")), False, True)
+    login.key = (2**30).to_bytes(4) + b"1234"
+    backend, limits = Backend(login, UpstreamTraits(), 1), range(1001, 1011 + 10 * MAX_LEAKED, 10)
+    backend.account.savers.note_leak()
+    for limit in limits:
+        backend.account.pooled_leaks.note_limit(limit, 0, 0.0)
+    mender, job = (
+        Mender(backend, Placement(ServerState(), backend)),
+        Job(Request(RequestType.QUERY)),
+    )
+    job.statement = Statement(Kind.DATA, SetLocal.ANYWHERE)
+    shown = cycle(limits)
+    for _ in range(2):
+        questions = 0
+        while mender.plan(job) is not None and questions < 1000:
+            mender.note_mended_pooled(next(shown))
+            questions += 1
+        assert questions == 2
+        mender.note_request_sent()

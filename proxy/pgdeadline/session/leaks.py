@@ -61,6 +61,10 @@ class Leaks:
     def has_unchecked(self) -> bool:
         return len(self._last) > 0
 
+    def has_changed(self, which: int) -> bool:
+        """In this transaction, so that what is read now may not be the session's value."""
+        return which in self._changed
+
     def note_run(self, limits: Limits, own: Limits, stats: QueryStats) -> None:
         for which in self._changed:
             limits = _without(which, limits)

@@ -1,5 +1,7 @@
 """Says when to look for a limit of ours that a function has saved, and what to send to mend it."""
 
+from typing import Final
+
 from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import Injection, Purpose, question
@@ -10,6 +12,8 @@ from pgdeadline.session.opt_out import sets_timeout
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Value
 
+_POOLED_QUESTIONS: Final = 2  # one finds a leak and one mends it. Each may get another backend
+
 
 class Mender:
     def __init__(self, backend: Backend, placement: Placement) -> None:
@@ -17,7 +21,7 @@ class Mender:
         self._placement = placement
         self._leaks = Leaks()
         self._mend: Injection | None = None  # for a leak that has been found
-        self._has_mended_pooled = False  # for the request that is waiting
+        self._questions_left = _POOLED_QUESTIONS  # for the request that is waiting
 
     def plan(self, job: Job) -> Injection | None:
         """What has to be answered before this request is sent. Changes nothing."""
@@ -30,7 +34,7 @@ class Mender:
         return None
 
     def note_request_sent(self) -> None:
-        self._has_mended_pooled = False
+        self._questions_left = _POOLED_QUESTIONS
 
     def note_finished(self, job: Job, limits: Limits, own: Limits) -> bool:
         """Returns True when `own` is the first sign of a function that saves the limit."""
@@ -41,8 +45,9 @@ class Mender:
                 self._note_set(job, which)
         elif self._placement.method() is Method.SET_CONFIG and job.request.executes:
             if self._backend.is_pooled():
-                if limit_sql.is_tighter(STATEMENT, limits, own):
-                    pooled_leaks.note_limit(limits[STATEMENT], job.start_time)
+                is_tighter = limit_sql.is_tighter(STATEMENT, limits, own)
+                if is_tighter and not self._leaks.has_changed(STATEMENT):
+                    pooled_leaks.note_limit(limits[STATEMENT], own[STATEMENT], job.start_time)
                 return pooled_leaks.proves_saver(own[STATEMENT]) and account.savers.note_leak()
             self._leaks.note_run(limits, own, stats)
         return False
@@ -64,7 +69,8 @@ class Mender:
         self._mend = None
 
     def note_mended_pooled(self, shown: int) -> None:
-        self._has_mended_pooled = not self._backend.account.pooled_leaks.note_shown(shown)
+        is_news = self._backend.account.pooled_leaks.note_shown(shown)
+        self._questions_left = self._questions_left - 1 if is_news else 0
 
     def _note_set(self, job: Job, which: int) -> None:
         self._leaks.note_set(which)
@@ -87,5 +93,7 @@ class Mender:
         return (
             account.savers.has_any()
             and account.pooled_leaks.may_remain(job.start_time)
-            and not (self._has_mended_pooled or self._backend.replication)
+            and self._questions_left > 0
+            and not self._backend.replication
+            and not job.statement.always_starts()  # it would wait in the pooler's queue twice
         )

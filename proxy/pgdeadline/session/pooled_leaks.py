@@ -1,8 +1,8 @@
 """Takes a statement_timeout of ours out of a pooler's backends, once a function has saved it there.
 
 No session can go back to the backend that it had. So from when such a function is known, each
-transaction is preceded by a question that reads the limit of whichever backend it gets, and resets
-it if it is one that has been found to leak.
+transaction is preceded by a question that reads the limit of whichever backend it gets. If that
+one has been found to leak, it puts back the limit that ours had replaced.
 """
 
 from math import inf
@@ -15,18 +15,23 @@ MAX_LIMITS: Final = 10_000  # that are remembered. Past it the oldest is forgott
 MAX_LEAKED: Final = 64  # the same
 _BACKEND_LIVES: Final = 3600.0  # PgBouncer's default
 _CURRENT: Final = b"pg_catalog.current_setting('statement_timeout')"
+_SET: Final = b"pg_catalog.set_config('statement_timeout',%b,false)"
+# It is reset first, since the server's configuration may since have become the tighter one.
 _MEND: Final = (
-    b"SELECT %b,CASE WHEN %b=ANY(%%b::text[])"
-    b" THEN pg_catalog.set_config('statement_timeout',NULL,false) END"
-    % (_CURRENT, _CURRENT)
+    b"SELECT %b,(SELECT CASE WHEN nullif(%b,'0')::interval<=own::interval THEN NULL"
+    b" WHEN own<>'0ms' THEN %b END"
+    b" FROM ROWS FROM(pg_catalog.unnest(%%b::text[]),pg_catalog.unnest(%%b::text[]))"
+    b"AS mended(leaked,own) WHERE leaked=%b LIMIT 1)"
+    % (_CURRENT, _SET % b"NULL", _SET % b"own", _CURRENT)
     + NO_PLAIN_READ,
 )
 
 
 class PooledLeaks:
     def __init__(self) -> None:
-        self._limits: dict[int, None] = {}  # that we have set, in milliseconds
-        self._leaked: dict[int, None] = {}
+        # Each that we have set, in milliseconds, with the tightest that it has replaced.
+        self._limits: dict[int, int] = {}
+        self._leaked: dict[int, int] = {}
         self._set_at = -inf
         # Whether a client has chosen a limit, which ours could be mistaken for.
         self._has_any_choice = self._has_lasting_choice = False
@@ -40,25 +45,29 @@ class PooledLeaks:
 
     def mend(self) -> Sql:
         """Its row has the limit as it was."""
-        return Sql(_MEND, (b"{%b}" % b",".join([as_shown(each) for each in self._leaked]),))
+        leaked = b",".join([as_shown(each) for each in self._leaked])
+        own = b",".join([b"%dms" % each for each in self._leaked.values()])
+        return Sql(_MEND, (b"{%b}" % leaked, b"{%b}" % own))
 
-    def note_limit(self, limit: int, now: float) -> None:
+    def note_limit(self, limit: int, own: int, now: float) -> None:
         self._set_at = now
-        _add(self._limits, limit, MAX_LIMITS)
+        own = self._limits.get(own, own)  # which may itself be a leak
+        earlier = self._limits.get(limit, 0)
+        _put(self._limits, limit, min(own, earlier) or max(own, earlier), MAX_LIMITS)
 
     def note_choice(self, is_local: bool) -> None:
         self._has_any_choice = True
         self._has_lasting_choice |= not is_local
 
-    def note_shown(self, own: int) -> bool:
+    def note_shown(self, shown: int) -> bool:
         """Returns whether it is a leak that `mend` did not know of."""
-        return own in self._limits and _add(self._leaked, own, MAX_LEAKED)
+        is_news = shown in self._limits and shown not in self._leaked
+        if is_news:
+            _put(self._leaked, shown, self._limits[shown], MAX_LEAKED)
+        return is_news
 
 
-def _add(limits: dict[int, None], limit: int, most: int) -> bool:
-    if limit in limits:
-        return False
-    if len(limits) >= most:
+def _put(limits: dict[int, int], limit: int, own: int, most: int) -> None:
+    if len(limits) >= most and limit not in limits:
         del limits[next(iter(limits))]
-    limits[limit] = None
-    return True
+    limits[limit] = own
