@@ -402,6 +402,15 @@ def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(
     assert client.value("SHOW statement_timeout") == "1min"
 
 
+def test_a_function_behind_a_pooler_may_choose_the_value_of_a_budget(
+    postgres, database, session_pooled
+):
+    _, proxy, client = session_pooled
+    leak_a_budget(postgres, database, proxy, client, "20s")
+    client.run("SELECT choose('20s')")
+    assert client.value("SHOW statement_timeout") == "20s"
+
+
 def test_clean_up_joins_a_poolers_queue_only_once(postgres, database, session_pooled, log_in):
     pooler, proxy, client = session_pooled
     leak_a_budget(postgres, database, proxy, client, "20s")
@@ -414,6 +423,20 @@ def test_clean_up_joins_a_poolers_queue_only_once(postgres, database, session_po
     for sql in ["SELECT pg_advisory_unlock_all()", "UNLISTEN *", "ROLLBACK"]:
         client.run(sql)
     assert queries() - before == 3
+
+
+@pytest.mark.parametrize("own", ["0", "1min"])
+def test_a_hidden_saver_is_found_in_transactions_with_a_round_budget(
+    postgres, database, session_pooled, own
+):
+    _, proxy, client = session_pooled
+    postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
+    client.run(f"SET statement_timeout TO '{own}'")
+    for _ in range(2):
+        for sql in ("BEGIN", timeout("20s") + "SELECT again()", "COMMIT"):
+            client.run(sql)
+    assert client.value("SHOW statement_timeout") == own
+    wait_until(lambda: "a function saves statement_timeout" in proxy.log())
 
 
 def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):

@@ -42,7 +42,7 @@ def test_reads_writes_transactions_and_timeouts(pooled, server, log_in, table, a
     client = log_in(proxy)
     pooler.harm.clear()
     assert ask(client, f"{LONG}INSERT INTO {table} VALUES (1)").commands == ["INSERT 0 1"]
-    assert 0 < milliseconds(ask(client, LONG + LIMITS).rows[0][0]) <= 20_000
+    assert 0 < milliseconds(ask(client, LONG + LIMITS).rows[0][0]) <= 20_001  # never round
     for script in (
         ["BEGIN", f"INSERT INTO {table} VALUES (2)", "SAVEPOINT a", "SELECT 1", "COMMIT"],
         ["BEGIN", f"LOCK {table}", f"INSERT INTO {table} VALUES (3)", "COMMIT"],
@@ -71,7 +71,7 @@ def batch(*statements):
 
 def test_without_flush_begin_and_a_timed_statement_share_a_batch(deaf, log_in):
     replies = log_in(deaf).ask(batch("BEGIN", LONG + LIMITS))
-    assert 0 < milliseconds(replies.rows[0][0]) <= 20_000
+    assert 0 < milliseconds(replies.rows[0][0]) <= 20_001
     with takes(0.099, 0.9):
         assert_timed_out(log_in(deaf).ask(batch("BEGIN", timeout("100ms") + SLEEP)), "E")
 

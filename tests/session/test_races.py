@@ -28,7 +28,7 @@ def test_a_timer_that_fires_as_a_query_ends_spares_the_next(pooled, has_had_bloc
     rig = Rig(pooled=pooled, pid=4242)
     for sql in ("BEGIN", "COMMIT") if has_had_block else ():
         rig.query(sql)
-    replies = rig.query(insert(1, takes=50, timeout=50))
+    replies = rig.query(insert(1, takes=51, timeout=51))
     assert (replies.kinds, replies.sqlstates, replies.status) == ("EZ", ["57014"], "I")
     assert rig.query(insert(2, takes=0)).kinds == "CZ"
     assert rig.server.committed == [2]

@@ -29,6 +29,7 @@ _MIN_WAIT: Final = 0.02  # or a client that tries again at once would spin
 _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyone through
 _WORKERS_WAIT: Final = 0.1  # of their budget. Any more only if they have time to spare
 _LONG_LINE: Final = 12  # fewer do little harm if they all start at once
+_MAX_IN_TURN: Final = 100  # to let in more in their order would stall the event loop
 _STUCK: Final = 200  # times as long as its last successes
 _STUCK_IF_OVERTAKEN: Final = 4  # by a copy that began later
 _ONSET: Final = 1.0
@@ -300,7 +301,10 @@ class Overload:
         return wait < 0.8 * (like.gives_up_at - like.asked_at)  # it is only an average
 
     def _admit_up_to(self, last: Run, now: float) -> None:
-        while last.stage is Stage.WAITING and (run := self._line.next(now)) is not None:
+        """With those whose turn comes before it."""
+        line = self._line
+        while last.stage is Stage.WAITING:
+            run = (line.next(now) if line.waiting <= _MAX_IN_TURN else None) or last
             self._admit(run, now)
             self._woken.append(run)
 

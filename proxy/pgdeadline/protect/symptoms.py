@@ -112,7 +112,8 @@ class Symptoms:
         running, earlier = len(runs), self._were_running[-_GROWTH_OVER]
         if running < MIN_RUNNING:
             return ""
-        counts = f"{running} were running, and usually {self._usual_running:.1f} are"
+        usually = f"{self._usual_running:.1f} are" if self._usual_running >= 1 else "hardly any are"
+        counts = f"{running} were running, and usually {usually}"
         if self.is_wasting_time(now):
             return f"most of the time went to statements that used up their budgets; {counts}"
         if not self.is_piled_up(running):

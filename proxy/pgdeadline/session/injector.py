@@ -21,6 +21,7 @@ from pgdeadline.session.job import Job
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
 from pgdeadline.session.mender import Mender
 from pgdeadline.session.placement import Method, Placement
+from pgdeadline.session.pooled_leaks import recognisable
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
@@ -226,7 +227,10 @@ class TimeoutInjector:
         is_unsafe = (
             suspends or savers.has_any() or (self._has_searched and not savers.has_verdict())
         )
-        return 0 if is_unsafe else milliseconds(left), milliseconds(budget.lock_left(left))
+        limit = 0 if is_unsafe else milliseconds(left)
+        if self._backend.is_pooled() and self._placement.method() is Method.SET_CONFIG:
+            limit = recognisable(limit)
+        return limit, milliseconds(budget.lock_left(left))
 
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
         stats, budget, state, backend = job.stats, job.budget, self._state, self._backend

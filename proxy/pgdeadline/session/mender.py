@@ -78,7 +78,7 @@ class Mender:
         statement = job.statement
         is_lasting = statement.timeout_set is Value.OTHER or not sets_timeout(statement)
         if which == STATEMENT and (is_lasting or statement.timeout_set_locally is Value.OTHER):
-            self._backend.account.pooled_leaks.note_choice(not is_lasting)
+            self._backend.account.pooled_leaks.note_choice(job.text, not is_lasting)
 
     def _wants_check(self, job: Job) -> bool:
         """The row of our next SELECT would show a leak too, but there may be none."""

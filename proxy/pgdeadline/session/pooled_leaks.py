@@ -5,15 +5,21 @@ transaction is preceded by a question that reads the limit of whichever backend 
 one has been found to leak, it puts back the limit that ours had replaced.
 """
 
+import re
 from math import inf
 from typing import Final
 
 from pgdeadline.protocol.own_sql import NO_PLAIN_READ, Sql
+from pgdeadline.protocol.prepared import TEXT_KEPT
 from pgdeadline.session.limit_sql import as_shown
 
 MAX_LIMITS: Final = 10_000  # that are remembered. Past it the oldest is forgotten
 MAX_LEAKED: Final = 64  # the same
 _BACKEND_LIVES: Final = 3600.0  # PgBouncer's default
+_SETS_ROUND: Final = re.compile(
+    rb"(?i)statement_timeout[\s'\",=]+(?:to[\s']+)?"
+    rb"(?:\d*0 ?(?:ms)?|\d+ ?(?:s|min|h|d))(?=[';]|\s*$)"
+)
 _CURRENT: Final = b"pg_catalog.current_setting('statement_timeout')"
 _SET: Final = b"pg_catalog.set_config('statement_timeout',%b,false)"
 # It is reset first, since the server's configuration may since have become the tighter one.
@@ -27,21 +33,26 @@ _MEND: Final = (
 )
 
 
+def recognisable(limit: int) -> int:
+    """People choose round limits, so behind a pooler ours is never one."""
+    return limit + 1 if limit and limit % 10 == 0 else limit
+
+
 class PooledLeaks:
     def __init__(self) -> None:
         # Each that we have set, in milliseconds, with the tightest that it has replaced.
         self._limits: dict[int, int] = {}
         self._leaked: dict[int, int] = {}
         self._set_at = -inf
-        # Whether a client has chosen a limit, which ours could be mistaken for.
+        # Whether a client may have chosen a limit that ours could be mistaken for.
         self._has_any_choice = self._has_lasting_choice = False
 
     def may_remain(self, now: float) -> bool:
         return now - self._set_at < _BACKEND_LIVES and not self._has_lasting_choice
 
     def proves_saver(self, own: int) -> bool:
-        """Whether a backend's own limit can only have come from us. People choose round ones."""
-        return own % 10 != 0 and own in self._limits and not self._has_any_choice
+        """Whether a backend's own limit can only have come from us."""
+        return own in self._limits and not self._has_any_choice
 
     def mend(self) -> Sql:
         """Its row has the limit as it was."""
@@ -55,7 +66,11 @@ class PooledLeaks:
         earlier = self._limits.get(limit, 0)
         _put(self._limits, limit, min(own, earlier) or max(own, earlier), MAX_LIMITS)
 
-    def note_choice(self, is_local: bool) -> None:
+    def note_choice(self, text: bytes, is_local: bool) -> None:
+        """Of a statement that may set the limit."""
+        named = text.lower().count(b"statement_timeout") if len(text) < TEXT_KEPT else 0
+        if named and named == len(_SETS_ROUND.findall(text)):
+            return
         self._has_any_choice = True
         self._has_lasting_choice |= not is_local
 
