@@ -55,7 +55,8 @@ class Capacity:
         return is_quick and not self.wasted() and self.limit + 1 <= self._ceiling
 
     def has_helped(self) -> bool:
-        return self.slowdown() < max(SLOWED, 0.75 * self._worst_slowdown)
+        """The limit. So few cannot slow the server by much more than their number."""
+        return self.slowdown() < max(SLOWED, min(0.75 * self._worst_slowdown, 2 * self.limit))
 
     def is_confirmed(self) -> bool:
         """Whether the slowdown is known to come from the load."""
