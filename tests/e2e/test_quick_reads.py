@@ -3,7 +3,16 @@
 import pytest
 
 from pgdeadline.session.queries import QUICK_RUNS
-from tests.e2e.helpers import assert_timed_out, prepared, seconds, simple, takes, timeout, unnamed
+from tests.e2e.helpers import (
+    assert_timed_out,
+    milliseconds,
+    prepared,
+    seconds,
+    simple,
+    takes,
+    timeout,
+    unnamed,
+)
 from tests.support import wire
 
 READ = "SELECT setting_now() AS c{}, pg_sleep({})"
@@ -46,4 +55,5 @@ def test_always_and_poolers_keep_the_limit(
     pool.standby.catch_up()
     for upstream, *flags in [(postgres, "--policies", tmp_path), (pgbouncer(),), (pool,)]:
         with connect(start_proxy(upstream, *flags), database) as client:
-            assert seconds(last_limit(client, simple, 0)) == 20, upstream
+            most = 20_000 if upstream is postgres else 20_001  # behind a pooler it is never round
+            assert 19_000 < milliseconds(last_limit(client, simple, 0)) <= most, upstream
