@@ -172,6 +172,8 @@ BEGIN
   END IF;
   RETURN saved;
 END $$"""
+NOT_YET_A_SAVER = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
+BECOMES_A_SAVER = SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE")
 
 
 @pytest.mark.parametrize("is_pooled", [False, True])
@@ -283,13 +285,12 @@ def test_the_search_reads_a_body_that_is_stored_parsed(postgres, database, log_i
 def test_a_saver_that_is_found_too_late_has_its_leak_mended(
     postgres, database, start_proxy, log_in
 ):
-    harmless = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
-    postgres.sql(harmless, database=database)
+    postgres.sql(NOT_YET_A_SAVER, database=database)
     proxy, call = start_proxy(postgres), timeout("20s") + "SELECT patient(true)"
     client, other = log_in(proxy, database=database), log_in(proxy, database=database)
     for _ in range(2):
         client.run(call)
-    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    postgres.sql(BECOMES_A_SAVER, database=database)
     client.run(call)
     other.run("CREATE TABLE t ()")
     other.run(call)
@@ -299,8 +300,7 @@ def test_a_saver_that_is_found_too_late_has_its_leak_mended(
 @pytest.fixture
 def pooled_app(postgres, database, servers, start_proxy, log_in):
     """Two clients of a proxy, whose pooler has two backends, and two that go past the proxy."""
-    harmless = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
-    postgres.sql(harmless, database=database)
+    postgres.sql(NOT_YET_A_SAVER, database=database)
     pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2))
     proxy = start_proxy(pooler)
     return proxy, *(log_in(each, database=database) for each in (proxy, proxy, pooler, pooler))
@@ -321,7 +321,7 @@ def test_a_poolers_backends_are_mended_when_a_saver_is_found_too_late(
     proxy, *clients, one, other = pooled_app
     call, show = timeout("20s") + "SELECT patient(true)", "SHOW statement_timeout"
     on_both_backends(*clients, call)
-    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    postgres.sql(BECOMES_A_SAVER, database=database)
     on_both_backends(*clients, call)
     assert "0" not in on_both_backends(one, other, show)
     clients[0].run("CREATE TABLE t ()")
@@ -354,14 +354,12 @@ def test_a_poolers_backend_shows_a_saver_that_the_search_cannot_see(
 def test_a_client_of_a_pooler_may_choose_the_value_of_a_budget(pooled_app, choose):
     proxy, client, *_ = pooled_app
     client.run(PEEK)
-    for budget in range(20_007, 20_100):
-        ours = client.value(timeout(f"{budget}ms") + "SELECT peek()")
-        if ours.endswith("ms") and not ours.endswith("0ms"):
-            break
+    ours = client.value(timeout("20s") + "SELECT peek()")
+    assert ours.endswith("ms") and not ours.endswith("0ms")
     client.run(choose.format(ours))
     client.run(timeout("30s") + "SELECT 1")
     assert "a function saves" not in proxy.log()
-    client.run(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"))
+    client.run(BECOMES_A_SAVER)
     client.run(timeout("30s") + "SELECT 1")
     wait_until(lambda: "patient" in proxy.log())
     assert client.value("SHOW statement_timeout") == ours
@@ -370,10 +368,10 @@ def test_a_client_of_a_pooler_may_choose_the_value_of_a_budget(pooled_app, choos
 def leak_a_budget(postgres, database, proxy, client, budget):
     """The saver is made where the proxy does not see it, and is found only after it has run."""
     call = timeout(budget) + "SELECT patient(true)"
-    postgres.sql("CREATE FUNCTION patient(really bool) RETURNS text RETURN ''", database=database)
+    postgres.sql(NOT_YET_A_SAVER, database=database)
     for _ in range(10):
         client.run(call)
-    postgres.sql(SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE"), database=database)
+    postgres.sql(BECOMES_A_SAVER, database=database)
     client.run(call)
     client.run("CREATE TABLE t ()")
     client.run(call)
