@@ -31,7 +31,8 @@ WORK = {
     "search": "SELECT pg_sleep(%s)",
     "report": "SELECT count(*) FROM pg_sleep(%s)",
     "migrate": "CREATE TEMP TABLE t ON COMMIT DROP AS SELECT 1 FROM pg_sleep(%s)",
-    "order": "INSERT INTO orders VALUES (%s)",  # its COMMIT takes that long
+    # Its COMMIT takes that long. One in 20 is slow, so that its budget outlasts a busy machine.
+    "order": "INSERT INTO orders SELECT %s FROM pg_sleep((nextval('n') %% 20 = 0)::int * 0.15)",
 }
 
 

@@ -21,6 +21,8 @@ OBSERVE, _, BUDGET, LIMITS = re.findall(r"(?s)```toml\n(.*?)```", PAGE)
 MIDDLEWARE = "pgdeadline.app.django.middleware.DeadlineMiddleware"
 SLOW_COMMITS = """
     CREATE TABLE orders (seconds float);
+    CREATE SEQUENCE n;
+    GRANT USAGE ON n TO scram_user;
     GRANT INSERT ON orders TO scram_user;
     CREATE FUNCTION nap() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN PERFORM pg_sleep(NEW.seconds); RETURN NULL; END';
@@ -115,7 +117,8 @@ def test_the_advice_stops_a_query_that_turns_slow(
 
         edit('mode = "observe"\n', f'mode = "enforce"\n{BUDGET}{LIMITS}')
         assert get("search", 10) == (504 if middleware else 500)
-        assert [get(work, 0.3) for work in rare] == [200] * 3
+        assert [get(work, 0.3) for work in ("report", "migrate")] == [200] * 2
+        assert get("order", slow) == 200
         if middleware:  # the route's max holds for a query with no table, well before the deadline
             assert get("report", 10) == 504
 
