@@ -41,8 +41,9 @@ def milliseconds(setting):
 
 
 def seconds(setting):
-    """Rounded up, since on a busy machine the proxy's own questions take some of a budget."""
-    return -(-milliseconds(setting) // 1000)
+    """Rounded up, since on a busy machine the proxy's own questions take some of a budget.
+    Its limit for a round budget is 1 ms longer."""
+    return -(-(milliseconds(setting) - 1) // 1000)
 
 
 def assert_timed_out(replies, status="I"):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import asyncpg
 import pytest
 
-from tests.e2e.helpers import SLEEP, assert_timed_out, milliseconds, takes, timeout
+from tests.e2e.helpers import SLEEP, assert_timed_out, milliseconds, seconds, takes, timeout
 from tests.faults.helpers import wait_running
 from tests.support import wire
 from tests.support.postgres import VERSIONS
@@ -316,7 +316,7 @@ def test_a_reload_changes_concurrency(gated, policies, log_in):
         gated.process.send_signal(signal.SIGHUP)
         # A worker that has the new budget has the new limit. Clients go to each in turn.
         for probe in probes:
-            wait_until(lambda p=probe: p.value(show) == f"{concurrency}h")
+            wait_until(lambda p=probe: seconds(p.value(show)) == 3600 * concurrency)
 
     show = "SELECT in_force('statement_timeout') FOR SHARE /*timeout='9h'*/"
     probes = [log_in("growing"), log_in("growing")]

@@ -68,7 +68,7 @@ def test_the_budget_is_set_in_the_server(client, send, in_block):
         statement, lock = map(milliseconds, send(client, tag + LIMITS).rows[0])
         assert 15_000 < statement <= 20_001
         assert lock == 0
-    assert send(client, "/*timeout='9s',lock_timeout='2s'*/" + LIMITS).rows[0][1] == "2s"
+    assert send(client, "/*timeout='9s',lock_timeout='2s'*/" + LIMITS).rows[0][1] == "2001ms"
 
 
 def test_a_budget_beyond_the_servers_range_does_not_fail_the_statement(client, send):

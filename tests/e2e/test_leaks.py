@@ -7,9 +7,10 @@ import pytest
 from pgdeadline.protocol.own_sql import as_query
 from pgdeadline.session.savers import FUNCTIONS_PER_PAGE, Savers
 from tests.e2e.helpers import LIMITS, SLEEP, assert_timed_out, timeout
+from tests.support.fake_poolers import PgCat
 from tests.support.pgbouncer import PgBouncer
 from tests.support.wait import wait_until
-from tests.support.wire import SYNC, extended, function_call, query
+from tests.support.wire import SYNC, bind, execute, extended, function_call, query
 
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 OWN = {"statement_timeout": "10min", "lock_timeout": "0"}
@@ -42,26 +43,41 @@ def test_a_pipeline_is_mended_between_its_batches(client):
     assert client.until().rows == [("0", "0")]
 
 
-def test_a_query_that_seldom_leaks_is_found_out_and_then_watched(client, send):
+def test_a_query_that_seldom_leaks_never_costs_the_next_its_time(client, send):
     call = new_query()
-    for sql in [call(False), call(False), call(True), "SELECT 1"]:
-        assert not send(client, TAG + sql).errors
-    assert client.run(LIMITS) == [("0", "0")]
-    for really in (False, True):
+    for really in (False, False, True):
+        assert not send(client, timeout("300ms") + call(really)).errors
+    assert not send(client, TAG + "SELECT pg_sleep(0.35)").errors
+    for really in (False, False, True):
         send(client, TAG + call(really))
         assert client.run(LIMITS) == [("0", "0")]
 
 
-@pytest.mark.parametrize("is_stopped", [False, True])
-def test_mending_may_take_longer_than_the_budget_that_leaked(client, direct, is_stopped):
-    admin = direct()
-    client.run(timeout("307ms") + new_query()(True))
-    admin.run("BEGIN; LOCK pg_catalog.pg_settings")
-    if is_stopped:
-        assert client.ask(query(timeout("30ms") + "SELECT 1")).sqlstates == ["57014"]
-    client.send(extended(LIMITS) + SYNC)
-    admin.run(f"SELECT pg_sleep({0 if is_stopped else 0.35}); COMMIT")
-    assert client.until().rows == [("0", "0")]
+def test_a_leak_is_mended_in_a_chained_transaction_and_again_after_its_rollback(client, send):
+    for sql in ["BEGIN", TAG + new_query()(True), "COMMIT AND CHAIN", "SAVEPOINT a"]:
+        assert not send(client, sql).errors
+    for sql in ["ROLLBACK TO a", "ROLLBACK"]:
+        assert send(client, LIMITS).rows == [("0", "0")]
+        assert not send(client, sql).errors
+    assert send(client, LIMITS).rows == [("0", "0")]
+
+
+def test_a_check_takes_no_snapshot(client, send):
+    for sql in [TAG + new_query()(True), "BEGIN", "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"]:
+        assert not send(client, sql).errors
+    assert send(client, LIMITS).rows == [("0", "0")]
+
+
+def test_a_role_without_set_config_is_mended_too(postgres, database, start_proxy, log_in):
+    postgres.sql(
+        "REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC; CREATE FUNCTION again() RETURNS void"
+        " LANGUAGE plpgsql AS $$BEGIN EXECUTE format("
+        "'SET statement_timeout = %L', current_setting('statement_timeout')); END$$",
+        database=database,
+    )
+    client = log_in(start_proxy(postgres), database=database, user="scram_user")
+    client.run(TAG + "SELECT again()")
+    assert client.value("SHOW statement_timeout") == "0"
 
 
 def test_a_check_that_fails_leaves_the_session_its_limits(proxy, postgres, database, log_in):
@@ -83,21 +99,23 @@ def test_a_rollback_proves_nothing(client):
 
 
 @pytest.mark.parametrize(
-    "choose",
+    ("value", "choose"),
     [
-        lambda client: client.run("SET statement_timeout = '20s'"),
-        lambda client: client.run("SELECT set_config('statement_timeout', '20s', false)"),
-        lambda client: client.ask(function_call(SET_CONFIG, "statement_timeout", "20s", "false")),
+        ("20s", query("SET statement_timeout = '20s'")),
+        ("20s", query("SELECT set_config('statement_timeout', '20s', false)")),
+        ("20s", function_call(SET_CONFIG, "statement_timeout", "20s", "false")),
+        ("20001ms", query("SET statement_timeout = 20001")),
+        ("20001ms", query("SELECT set_config('statement_timeout', '20001', false)")),
     ],
-    ids=["set", "set_config", "function call"],
+    ids=["set", "set_config", "function call", "set ours", "set_config ours"],
 )
-def test_the_client_may_choose_the_same_value(client, choose):
+def test_the_client_may_choose_the_same_value(client, value, choose):
     for sql in [TAG + "SELECT 1", "BEGIN", TAG + new_query()(False)]:
         client.run(sql)
-    choose(client)
+    client.ask(choose)
     for sql in ["COMMIT", TAG + "SELECT 1"]:
         client.run(sql)
-    assert client.run(LIMITS) == [("20s", "0")]
+    assert client.run(LIMITS) == [(value, "0")]
 
 
 @pytest.mark.parametrize(
@@ -176,14 +194,17 @@ NOT_YET_A_SAVER = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
 BECOMES_A_SAVER = SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE")
 
 
-@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.fixture
+def searched(postgres, servers, start_proxy):
+    """A proxy in front of a pooler whose backends it cannot mend."""
+    return start_proxy(servers.enter_context(PgCat(postgres)))
+
+
 def test_a_function_that_names_the_limit_never_finds_ours(
-    postgres, database, servers, start_proxy, log_in, send, is_pooled
+    postgres, database, searched, log_in, send
 ):
     postgres.sql(SAVES_AND_RESTORES, database=database)
-    upstream = servers.enter_context(PgBouncer(postgres, "transaction", 1)) if is_pooled else None
-    proxy = start_proxy(upstream or postgres)
-    client = log_in(proxy, database=database)
+    client = log_in(searched, database=database)
     for begin, end in [("", ""), ("BEGIN", "COMMIT")]:
         for really in (0, 0, 1):
             client.run(begin)
@@ -191,17 +212,17 @@ def test_a_function_that_names_the_limit_never_finds_ours(
             client.run(end)
             assert client.value("SHOW statement_timeout") == "0"
     assert_timed_out(client.query(timeout("100ms") + SLEEP))
-    assert proxy.log().count("patient") == 1
+    assert searched.log().count("patient") == 1
 
 
 def test_the_proxy_notices_when_such_a_function_comes_and_goes(
-    postgres, database, start_proxy, log_in
+    postgres, database, searched, log_in
 ):
     def sees_a_limit():
         return client.value(timeout("20s") + f"SELECT peek() AS c{next(_numbers)}") != "0"
 
     postgres.sql(PEEK, database=database)
-    client = log_in(start_proxy(postgres), database=database)
+    client = log_in(searched, database=database)
     assert sees_a_limit()
     postgres.sql(SAVES_AND_RESTORES, database=database)
     wait_until(lambda: not sees_a_limit())
@@ -210,7 +231,7 @@ def test_the_proxy_notices_when_such_a_function_comes_and_goes(
 
 
 def test_such_a_function_is_found_behind_pages_of_others(
-    postgres, database, start_proxy, log_in, send
+    postgres, database, searched, log_in, send
 ):
     postgres.sql(
         f"DO $$BEGIN FOR n IN 1..{2 * FUNCTIONS_PER_PAGE} LOOP"
@@ -218,17 +239,16 @@ def test_such_a_function_is_found_behind_pages_of_others(
         database=database,
     )
     postgres.sql(SAVES_AND_RESTORES, database=database)
-    proxy = start_proxy(postgres)
-    client = log_in(proxy, database=database)
+    client = log_in(searched, database=database)
     assert {send(client, timeout("20s") + "SELECT patient(true)").value for _ in range(4)} == {"0"}
-    wait_until(lambda: "patient" in proxy.log())
+    wait_until(lambda: "patient" in searched.log())
 
 
 def test_a_role_that_may_not_read_the_functions_keeps_its_transaction(
-    postgres, database, start_proxy, log_in
+    postgres, database, searched, log_in
 ):
     postgres.sql("REVOKE SELECT ON pg_catalog.pg_proc FROM PUBLIC", database=database)
-    client = log_in(start_proxy(postgres), database=database, user="scram_user")
+    client = log_in(searched, database=database, user="scram_user")
     for sql in ["BEGIN", timeout("20s") + "SELECT 1", "COMMIT"]:
         assert not client.query(sql).errors
 
@@ -241,8 +261,6 @@ SAVERS = [
     "SHOW statement_timeout INTO saved; PERFORM set_config('statement_timeout', saved, false);",
     "what := 'statement_timeout'; EXECUTE format('SET %I = %L', what, current_setting(what));",
     "UPDATE pg_settings SET setting = setting WHERE name = 'statement_timeout';",
-]
-TAKE_THE_NAME = [
     "saved := current_setting(what); PERFORM set_config(what, saved, false);",
     "EXECUTE format('SET %I = %L', what, current_setting(what));",
 ]
@@ -257,18 +275,16 @@ HARMLESS = [
 ]
 
 
-@pytest.mark.parametrize("is_pooled", [False, True])
 def test_the_search_tells_savers_from_functions_that_only_look_like_them(
-    postgres, database, log_in, is_pooled
+    postgres, database, log_in
 ):
-    client, search = log_in(postgres, database=database), as_query(Savers().search(is_pooled, 0))
-    savers = SAVERS + TAKE_THE_NAME if is_pooled else SAVERS
-    for body in SAVERS + TAKE_THE_NAME + HARMLESS:
+    client, search = log_in(postgres, database=database), as_query(Savers().search(0))
+    for body in SAVERS + HARMLESS:
         client.run(
             "CREATE OR REPLACE FUNCTION f() RETURNS text LANGUAGE plpgsql"
             f" AS $$DECLARE saved text; what text; BEGIN {body} END$$"
         )
-        assert client.ask(search).rows[0][1] == ("f" if body in savers else None), body
+        assert client.ask(search).rows[0][1] == ("f" if body in SAVERS else None), body
 
 
 ATOMIC = """CREATE OR REPLACE FUNCTION again() RETURNS text
@@ -276,34 +292,29 @@ BEGIN ATOMIC SELECT set_config({0}, current_setting({0}), false); END"""
 
 
 def test_the_search_reads_a_body_that_is_stored_parsed(postgres, database, log_in):
-    client, search = log_in(postgres, database=database), as_query(Savers().search(False, 0))
+    client, search = log_in(postgres, database=database), as_query(Savers().search(0))
     for name, found in [("'statement_timeout'", "again"), ("'work_mem'", None)]:
         client.run(ATOMIC.format(name))
         assert client.ask(search).rows[0][1] == found
 
 
-def test_a_saver_that_is_found_too_late_has_its_leak_mended(
-    postgres, database, start_proxy, log_in
-):
+def test_a_query_whose_function_turns_into_a_saver_is_mended(postgres, database, proxy, log_in):
     postgres.sql(NOT_YET_A_SAVER, database=database)
-    proxy, call = start_proxy(postgres), timeout("20s") + "SELECT patient(true)"
-    client, other = log_in(proxy, database=database), log_in(proxy, database=database)
+    client, call = log_in(proxy, database=database), timeout("20s") + "SELECT patient(true)"
     for _ in range(2):
         client.run(call)
     postgres.sql(BECOMES_A_SAVER, database=database)
-    client.run(call)
-    other.run("CREATE TABLE t ()")
-    other.run(call)
+    assert client.value(call) != "0"
     assert client.value("SHOW statement_timeout") == "0"
 
 
 @pytest.fixture
 def pooled_app(postgres, database, servers, start_proxy, log_in):
-    """Two clients of a proxy, whose pooler has two backends, and two that go past the proxy."""
+    """A client of a proxy, whose pooler has two backends, and two that go past the proxy."""
     postgres.sql(NOT_YET_A_SAVER, database=database)
     pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2))
     proxy = start_proxy(pooler)
-    return proxy, *(log_in(each, database=database) for each in (proxy, proxy, pooler, pooler))
+    return [log_in(each, database=database) for each in (proxy, pooler, pooler)]
 
 
 def on_both_backends(first, second, sql):
@@ -315,36 +326,41 @@ def on_both_backends(first, second, sql):
     return sorted(values)
 
 
-def test_a_poolers_backends_are_mended_when_a_saver_is_found_too_late(
-    postgres, database, pooled_app
+@pytest.mark.parametrize("name", ["'statement_' || 'timeout'", "'lock_' || 'timeout'"])
+@pytest.mark.parametrize("script", [["{}"], ["BEGIN", "{}", "SELECT 1", "COMMIT"]], ids=len)
+def test_no_other_client_of_pgbouncer_ever_sees_a_leak(
+    postgres, database, pooled_app, send, name, script
 ):
-    proxy, *clients, one, other = pooled_app
-    call, show = timeout("20s") + "SELECT patient(true)", "SHOW statement_timeout"
-    on_both_backends(*clients, call)
-    postgres.sql(BECOMES_A_SAVER, database=database)
-    on_both_backends(*clients, call)
-    assert "0" not in on_both_backends(one, other, show)
-    clients[0].run("CREATE TABLE t ()")
-    clients[0].run(call)
-    wait_until(lambda: "patient" in proxy.log())
-    assert on_both_backends(*clients, show) == on_both_backends(one, other, show) == ["0", "0"]
+    client, *witnesses = pooled_app
+    postgres.sql(ATOMIC.format(name), database=database)
+    show = "SELECT current_setting('statement_timeout') || current_setting('lock_timeout')"
+    for _ in range(2):  # a lone Query goes another way once a block has been seen
+        for sql in script:
+            replies = send(client, sql.format(TAG + "SELECT again()"))
+            assert not replies.errors and (sql != "{}" or replies.value != "0")
+        assert on_both_backends(*witnesses, show) == ["00", "00"]
+        client.run("BEGIN")
+        client.run("COMMIT")
 
 
-def test_a_poolers_backend_shows_a_saver_that_the_search_cannot_see(
-    postgres, database, pooled_app, send
+def test_a_client_that_waits_for_pgbouncers_only_backend_gets_it_mended(
+    postgres, database, servers, start_proxy, log_in, send
 ):
-    proxy, client, _, witness, _ = pooled_app
-    postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
+    postgres.sql(SAVES_AND_RESTORES, database=database)
+    pooler = servers.enter_context(PgBouncer(postgres, "transaction", 1))
+    client = log_in(start_proxy(pooler), database=database)
+    waiter = log_in(pooler, database=database)
+    for sql in ("BEGIN", timeout("20s") + "SELECT patient(true)"):
+        send(client, sql)
+    waiter.send(query("SHOW statement_timeout"))
+    assert send(client, "COMMIT").commands == ["COMMIT"]
+    assert waiter.until().value == "0"
 
-    budgets = itertools.count(20_000, -7)
 
-    def has_noticed():
-        assert not send(client, timeout(f"{next(budgets)}ms") + "SELECT again()").errors
-        return "a function saves statement_timeout" in proxy.log()
-
-    wait_until(has_noticed)
-    assert send(client, timeout("20s") + "SELECT again()").value == "0"
-    assert witness.value("SHOW statement_timeout") == "0"
+def test_the_unnamed_statement_outlasts_the_mending(session_pooled):
+    _, client = session_pooled
+    client.ask(extended(TAG + "SELECT 7") + SYNC)
+    assert client.ask(bind() + execute() + SYNC).value == "7"
 
 
 @pytest.mark.parametrize(
@@ -352,30 +368,21 @@ def test_a_poolers_backend_shows_a_saver_that_the_search_cannot_see(
     ["SET statement_timeout = '{}'", "SELECT set_config('statement_timeout', '{}', false)"],
 )
 def test_a_client_of_a_pooler_may_choose_the_value_of_a_budget(pooled_app, choose):
-    proxy, client, *_ = pooled_app
+    client, *_ = pooled_app
     client.run(PEEK)
     ours = client.value(timeout("20s") + "SELECT peek()")
     assert ours.endswith("ms") and not ours.endswith("0ms")
     client.run(choose.format(ours))
     client.run(timeout("30s") + "SELECT 1")
-    assert "a function saves" not in proxy.log()
     client.run(BECOMES_A_SAVER)
-    client.run(timeout("30s") + "SELECT 1")
-    wait_until(lambda: "patient" in proxy.log())
+    for budget in ("30s", "20s", "10s"):
+        client.run(timeout(budget) + "SELECT patient(true)")
     assert client.value("SHOW statement_timeout") == ours
 
 
-def leak_a_budget(postgres, database, proxy, client, budget):
-    """The saver is made where the proxy does not see it, and is found only after it has run."""
-    call = timeout(budget) + "SELECT patient(true)"
-    postgres.sql(NOT_YET_A_SAVER, database=database)
-    for _ in range(10):
-        client.run(call)
-    postgres.sql(BECOMES_A_SAVER, database=database)
-    client.run(call)
-    client.run("CREATE TABLE t ()")
-    client.run(call)
-    wait_until(lambda: "patient" in proxy.log())
+def leak_a_budget(client):
+    client.run(SAVES_AND_RESTORES)
+    assert client.value(timeout("20s") + "SELECT patient(true)").endswith("ms")
 
 
 CHOOSE = """CREATE FUNCTION choose(value text) RETURNS text
@@ -386,32 +393,27 @@ RETURN set_config('statement_timeout', value, false)"""
 def session_pooled(postgres, database, servers, start_proxy, log_in):
     postgres.sql(CHOOSE, database=database)
     pooler = servers.enter_context(PgBouncer(postgres, "session", 2))
-    proxy = start_proxy(pooler)
-    return pooler, proxy, log_in(proxy, database=database)
+    return pooler, log_in(start_proxy(pooler), database=database)
 
 
-def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(
-    postgres, database, session_pooled
-):
+def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(session_pooled):
     """As a pooler's connect_query sets one. RESET would lose it."""
-    _, proxy, client = session_pooled
+    _, client = session_pooled
     client.run("SELECT choose('1min')")
-    leak_a_budget(postgres, database, proxy, client, "20s")
+    leak_a_budget(client)
     assert client.value("SHOW statement_timeout") == "1min"
 
 
-def test_a_function_behind_a_pooler_may_choose_the_value_of_a_budget(
-    postgres, database, session_pooled
-):
-    _, proxy, client = session_pooled
-    leak_a_budget(postgres, database, proxy, client, "20s")
+def test_a_function_behind_a_pooler_may_choose_the_value_of_a_budget(session_pooled):
+    _, client = session_pooled
+    leak_a_budget(client)
     client.run("SELECT choose('20s')")
     assert client.value("SHOW statement_timeout") == "20s"
 
 
-def test_clean_up_joins_a_poolers_queue_only_once(postgres, database, session_pooled, log_in):
-    pooler, proxy, client = session_pooled
-    leak_a_budget(postgres, database, proxy, client, "20s")
+def test_clean_up_joins_a_poolers_queue_only_once(session_pooled, log_in):
+    pooler, client = session_pooled
+    leak_a_budget(client)
     console = log_in(pooler, database="pgbouncer")
 
     def queries():
@@ -424,20 +426,19 @@ def test_clean_up_joins_a_poolers_queue_only_once(postgres, database, session_po
 
 
 @pytest.mark.parametrize("own", ["0", "1min"])
-def test_a_hidden_saver_is_found_in_transactions_with_a_round_budget(
+def test_a_poolers_backend_gets_back_the_limit_that_its_client_has_set(
     postgres, database, session_pooled, own
 ):
-    _, proxy, client = session_pooled
+    _, client = session_pooled
     postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
     client.run(f"SET statement_timeout TO '{own}'")
     for _ in range(2):
         for sql in ("BEGIN", timeout("20s") + "SELECT again()", "COMMIT"):
             client.run(sql)
     assert client.value("SHOW statement_timeout") == own
-    wait_until(lambda: "a function saves statement_timeout" in proxy.log())
 
 
-def test_a_round_budget_is_mended_where_the_search_cannot_see_the_saver(proxy, postgres, database):
+def test_a_function_that_does_not_name_the_limit_is_mended(proxy, postgres, database):
     postgres.sql(ATOMIC.format("'statement_' || 'timeout'"), database=database)
     with proxy.connect(database=database) as connection:
         connection.execute(TAG + f"SELECT again() AS c{next(_numbers)}")

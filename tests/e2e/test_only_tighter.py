@@ -97,7 +97,7 @@ def test_local_limits_stay_in_force_until_their_transaction_ends(client, send, s
     assert send(client, LIMITS).rows == STRICT
     client.run("COMMIT")
     assert send(client, LIMITS).rows == [("0", "0")]
-    assert 50_000 < milliseconds(send(client, LOOSE + LIMITS).rows[0][0]) <= 60_000
+    assert 50_000 < milliseconds(send(client, LOOSE + LIMITS).rows[0][0]) <= 60_001
 
 
 @pytest.mark.parametrize("undo", ["ROLLBACK", "ROLLBACK TO a", "RESET ALL"])
@@ -134,7 +134,7 @@ def test_a_stricter_limit_of_the_session_fires_and_is_not_blamed_on_the_budget(p
 def test_a_budget_tightens_a_looser_limit(proxied, send):
     client = proxied(statement_timeout="10min", lock_timeout="5min")
     statement, lock = map(milliseconds, send(client, LOOSE + LIMITS).rows[0])
-    assert 0 < lock < statement <= 60_000
+    assert 0 < lock < statement <= 60_001
 
 
 BRIEF = timeout("50ms")

@@ -55,5 +55,4 @@ def test_always_and_poolers_keep_the_limit(
     pool.standby.catch_up()
     for upstream, *flags in [(postgres, "--policies", tmp_path), (pgbouncer(),), (pool,)]:
         with connect(start_proxy(upstream, *flags), database) as client:
-            most = 20_000 if upstream is postgres else 20_001  # behind a pooler it is never round
-            assert 19_000 < milliseconds(last_limit(client, simple, 0)) <= most, upstream
+            assert 19_000 < milliseconds(last_limit(client, simple, 0)) <= 20_001, upstream

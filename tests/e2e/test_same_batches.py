@@ -316,8 +316,6 @@ def test_a_failed_parse_does_not_undo_the_parse_sent_behind_it(same):
 def test_a_query_inside_a_batch_destroys_the_unnamed_statement(same):
     @same
     def _(client, tag):
-        # Postgres 18 fails whichever statement follows such a batch. For a query that the proxy
-        # has never seen, that would be its own check for a leak.
-        client.ask(extended(tag(INSERT), "9", "x") + SYNC + query(tag(COUNT)), count=2)
         client.ask(extended(tag(INSERT), "10", "x") + query(tag(COUNT)) + SYNC, count=2)
+        client.ask(parse(COUNT, "a") + SYNC)  # Postgres 18 fails whichever follows such a batch
         assert client.ask(run("", "11", "x") + SYNC).sqlstates == ["26000"]

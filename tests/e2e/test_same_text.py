@@ -48,7 +48,7 @@ def proxy(postgres, relay, tmp_path_factory):
 def test_a_planner_hint_stays_first(proxied, relay, send, begin):
     client = proxied(user="as_timed")
     client.run(begin)
-    assert 0 < milliseconds(send(client, LIMITS).rows[0][0]) <= 30_000
+    assert 0 < milliseconds(send(client, LIMITS).rows[0][0]) <= 30_001
     relay.requests.clear()
     send(client, HINTED)
     texts = [
@@ -89,7 +89,7 @@ def test_ddl_that_refuses_a_transaction_block_works(proxied, direct, shop, fligh
         client = proxied(user="as_locks")
         assert client.ask(flight) == expected
         assert shop.observer.value("SELECT count(*) FROM scratch") == "0"
-        assert client.value("SELECT in_force('lock_timeout')") == "5s"
+        assert client.value("SELECT in_force('lock_timeout')") == "5001ms"
     finally:
         shop.observer.run("DROP FUNCTION picky CASCADE; DROP TABLE IF EXISTS scratch")
 

@@ -38,7 +38,7 @@ def pooled(pooler):
 def test_the_first_timed_query_has_its_limits_and_keeps_its_connection(pooler, start_proxy, log_in):
     client = log_in(start_proxy(pooler))
     limits = client.run("/*timeout='20s',lock_timeout='9s'*/" + LIMITS)[0]
-    assert 15_000 < milliseconds(limits[0]) <= 20_001 and limits[1] == "9s"  # ours is never round
+    assert 15_000 < milliseconds(limits[0]) <= 20_001 and limits[1] == "9001ms"
     for sql in (SLEEP, TWO_COMMANDS + SLEEP, SLEEP + " -- $1"):
         assert_timed_out(client.query(timeout("100ms") + sql))
     assert client.run(LIMITS) == [("0", "0")]

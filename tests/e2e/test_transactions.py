@@ -76,7 +76,7 @@ def test_a_later_deadline_never_extends(client, send, begin):
 
 def test_an_earlier_deadline_stays_and_a_shorter_timeout_does_not(client, send):
     send(client, timeout("10min") + "BEGIN")
-    assert budget(client, send, timeout("20s")) <= 20_000
+    assert budget(client, send, timeout("20s")) <= 20_001
     assert budget(client, send) > 500_000
     assert budget(client, send, deadline_in(20)) <= 20_001
     assert 0 < budget(client, send) <= 20_001

@@ -92,10 +92,9 @@ def test_a_killed_worker_takes_only_its_own(server, start_proxy, log_in, tmp_pat
     assert refusal(proxy, server.password)["C"] == "53300"
     policy.write_text('[limits]\nconnections = 2\n[budget]\ndefault = "2h"\nmargin = "1ms"')
     proxy.process.send_signal(signal.SIGHUP)
+    show = "SELECT in_force('statement_timeout') FOR SHARE"
     for client in clients:
-        wait_until(
-            lambda c=client: c.value("SELECT in_force('statement_timeout') FOR SHARE") == "2h"
-        )
+        wait_until(lambda c=client: seconds(c.value(show)) == 7200)
     policy.write_text("broken")
     proxy.process.send_signal(signal.SIGHUP)
     wait_until(lambda: proxy.metrics().total("pgdeadline_policies_stale"))

@@ -118,7 +118,7 @@ def test_without_flush_the_sessions_lock_timeout_comes_back_in_a_batch(deaf, log
     client = log_in(deaf)
     client.run("SET lock_timeout = '7s'")
     replies = client.ask(batch("/*lock_timeout='1s'*/ " + LIMITS, LIMITS))
-    assert [row[1] for row in replies.rows] == ["1s", "7s"]
+    assert [row[1] for row in replies.rows] == ["1001ms", "7s"]
     assert client.value("SHOW lock_timeout") == "7s"
 
 

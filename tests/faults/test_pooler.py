@@ -40,7 +40,10 @@ def test_nothing_leaks_to_the_next_client(pooled, pooler, log_in, ask):
             expected = ["57014"] if SLEEP in sql else ["22012"] if "1/0" in sql else []
             assert ask(client, sql).sqlstates == expected
         assert neighbour.run(LIMITS) == ask(other, LIMITS).rows == [("0", "0")]
-        assert neighbour.value("SELECT count(*) FROM pg_prepared_statements") == "0"
+        # PgBouncer keeps the text that mends a leak in its own cache, under a name of its own.
+        prepared = neighbour.run("SELECT name, statement FROM pg_prepared_statements")
+        assert len(prepared) <= 1
+        assert all(name.startswith("PGBOUNCER") and "<>ALL(" in text for name, text in prepared)
         assert ask(other, timeout("5s") + LIMITS).rows != [("0", "0")]
 
 

@@ -60,9 +60,8 @@ def test_a_thousand_deadlines_leave_few_texts_of_ours(pooled, pooler, log_in, un
         client.run("COMMIT")
     assert len(limits) == 1000
     texts = [text for (text,) in log_in(pooler).run("SELECT statement FROM pg_prepared_statements")]
-    searches = [text for text in texts if "prosrc" in text]
-    assert len(searches) <= 1
-    assert len([text for text in texts if "in_force" not in text and text not in searches]) <= 2
+    shows = {"SHOW statement_timeout", "SHOW lock_timeout"}
+    assert len({text for text in texts if "in_force" not in text} - shows) <= 2
 
 
 def test_a_batch_of_several_transactions_keeps_its_backend(server, servers, log_in, table):

@@ -11,6 +11,8 @@ call one of these with `(id, ms)`. `$1` stands for the id. INSERT, ALTER and CRE
     drawn     draws from a sequence, which nothing undoes, and then waits for that lock
     solitary  refuses to run inside a transaction, as some commands of extensions do
 
+With `saves`, each of those also reads both limits and sets them again for the session.
+
 A request is known by its number: the count of spaces that end a Query, which survives the blanking
 of comments, or the parameter of a Bind. The proxy's own SQL has none.
 """
@@ -31,12 +33,31 @@ COLUMN = re.compile(
     r"(?:set_config\('(\w+\.\w+)',)?(?:"
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
     r"THEN set_config\('\2',(?:'(\d+)'|current_setting\('([\w.]+)'\)),true\) ELSE .*? END"
-    r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms' THEN NULL "
+    r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
+    r"(?: AND current_setting\('\6'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
     r"ELSE set_config\('\6','(\d+)ms',true\) END"
     r"|current_setting\('(\w+)'\)|NULL)"
 )
+MEND = re.compile(
+    r"CASE WHEN current_setting\('(\w+)'\)<>ALL\('\{(.*?)\}'\)THEN NULL"
+    r" WHEN nullif\(set_config\('\1',NULL,false\),'0'\)::interval<='(\d+)ms' THEN ''"
+    r" ELSE set_config\('\1','(\d+)ms',false\) END"
+)
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
+
+
+class Given(int):
+    """A limit that the proxy has set, which knows the session's own beneath it."""
+
+    def __new__(cls, value, replaced):
+        given = super().__new__(cls, value)
+        given.own = own_of(replaced)
+        return given
+
+
+def own_of(value):
+    return getattr(value, "own", value)
 
 
 class Failure(Exception):
@@ -107,8 +128,10 @@ class Work:
 
 class Postgres:
     def __init__(
-        self, own=0, own_lock=0, may_call=True, commit_time=0.0, standby_absent=False, pid=None
-    ):
+        self, own=0, own_lock=0, may_call=True, commit_time=0.0, standby_absent=False, pid=None,
+        saves=False,
+    ):  # fmt: skip
+        self.saves = saves
         self.pid = pid  # with none, the proxy cannot tell whether its key is the backend's own
         self.may_call, self.commit_time, self.standby_absent = may_call, commit_time, standby_absent
         self.now, self.wake_at, self.locked_until = 0.0, inf, 0.0
@@ -149,6 +172,18 @@ class Postgres:
 
     def setting(self, name):
         return self.local.get(name, self.session[name])
+
+    def own_limits(self):
+        """What the session's would be, had none of the proxy's leaked."""
+        return {name: own_of(value) for name, value in self.session.items()}
+
+    def _excuse_leaks(self):
+        """Where the proxy can send nothing in between."""
+        self.session = self.own_limits()
+        self._at_start = {name: own_of(value) for name, value in self._at_start.items()}
+
+    def _give(self, name, value):
+        self.local[name] = Given(value, self.setting(name) if name in self.session else 0)
 
     def _show(self, name):
         value = self.setting(name)
@@ -208,8 +243,12 @@ class Postgres:
             self.statements.pop("", None)
             self.portals.pop("", None)
             commands = [sql for sql in map(bare, first.split(";")) if sql]
+            if self._has_executed and self.status == "I":  # it commits the batch, or on 18 does not
+                self._excuse_leaks()
             self._has_executed |= len(commands) > 1
             for at, sql in enumerate(commands, 1):
+                if at > 1 and commands[at - 2].startswith(("COMMIT", "ROLLBACK")):
+                    self._excuse_leaks()
                 self._start()
                 tag = yield from self._execute(sql, first, simple=True)
                 self._timer_at, self._has_executed = inf, True
@@ -276,7 +315,7 @@ class Postgres:
             self._timer_at = inf
         elif self._timer_at == inf:
             self._timer_at = self.now + limit / 1000
-            self._timer_is_own = limit == self.session[TIMER]
+            self._timer_is_own = limit == own_of(self.session[TIMER])
 
     def _fire_timer(self):
         self._timer_at = inf
@@ -330,7 +369,7 @@ class Postgres:
     @contextmanager
     def _running(self, sql, id):
         limits = self.session | self.local
-        work = self.running = Work(sql, id, self._request, self.now, limits, dict(self.session))
+        work = self.running = Work(sql, id, self._request, self.now, limits, self.own_limits())
         self.history.append(work)
         try:
             yield work
@@ -361,7 +400,7 @@ class Postgres:
         gives_up = self.now + (self.setting(LOCK) or inf) / 1000
         while self.now < self.locked_until:
             if gives_up <= self.now:
-                if self.setting(LOCK) == self.session[LOCK]:
+                if self.setting(LOCK) == own_of(self.session[LOCK]):
                     self.own_limit_fired.append(self.now)
                 raise Failure(*NO_LOCK, context)
             try:
@@ -386,8 +425,11 @@ class Postgres:
             self._send((message("T", b"\0\0") if simple else b"") + row(*values))
         elif word == "SET":
             local, name, value = re.fullmatch(r"SET (LOCAL )?(\w+)=(\d+)", sql).groups()
-            self.local.pop(name, None)
-            (self.local if local else self.session)[name] = int(value)
+            if local:
+                self._give(name, int(value))
+            else:
+                self.local.pop(name, None)
+                self.session[name] = int(value)
         elif word == "BEGIN":
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
@@ -419,6 +461,8 @@ class Postgres:
             self.timer_pending = yield from self._sleep(ms / 1000, function == "stubborn")
         if function == "fail":
             raise Failure("22012")
+        for name in (TIMER, LOCK) if self.saves else ():
+            self.session[name] = self.local.pop(name, self.session[name])
         if word in ("INSERT", "ALTER", "CREATE") or function == "stores":
             self.writes.append(id)
         return command_complete(f"{word} 0 {id}")
@@ -458,6 +502,14 @@ class Postgres:
         is_last = page + 1 == FIRST_OID + len(self.pages)
         return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
 
+    def _mend(self, name, leaks, bound, own):
+        if self._show(name) not in leaks.split(","):
+            return None
+        default = self.defaults[name]
+        self.local.pop(name, None)
+        self.session[name] = default if 0 < default <= int(bound) else int(own)
+        return self._show(name)
+
     def _select(self, sql):
         if sql.startswith("SHOW"):
             name = sql.split()[1]
@@ -469,12 +521,18 @@ class Postgres:
             return []
         if not self.may_call:
             raise Failure("42501")
+        if "false)" in sql:
+            return [self._mend(*each) for each in MEND.findall(sql)]
         values = []
-        for copy, restored, ours, own, source, compared, bound, new, read in COLUMN.findall(sql):
+        for column in COLUMN.findall(sql):
+            copy, restored, ours, own, source, compared, bound, leaks, new, read = column
             if restored and self._show(restored) == ours:
-                self.local[restored] = self.local[source] if source else int(own)
-            elif compared and not 0 < self.setting(compared) <= int(bound):
-                self.local[compared] = int(new)
+                self._give(restored, self.local[source] if source else int(own))
+            elif compared and (
+                not 0 < self.setting(compared) <= int(bound)
+                or self._show(compared) in leaks.split(",")
+            ):
+                self._give(compared, int(new))
             name = restored or compared or read
             if copy:
                 self.local[copy] = self.setting(name)

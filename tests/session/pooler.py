@@ -106,6 +106,7 @@ class Pooler:
     def _release(self):
         backend = self.backend
         assert not backend.local, f"the next client gets {backend.local}"
+        assert backend.session == backend.own_limits(), f"a limit leaks: {backend.session}"
         assert not backend.timer_pending, "a late timer hits the next client"
         backend.statements.clear()
         self._backend_at = None

@@ -149,7 +149,7 @@ def compare_with_direct(rig, ledger):
     if rig.session.end() is None:
         assert _gist(got) == _gist(expected)
         assert server.committed == direct.committed
-        assert server.session == direct.session or rollbacks or direct.rolled_back
+        assert server.own_limits() == direct.session or rollbacks or direct.rolled_back
         assert server.status == ("I" if rollbacks or direct.rolled_back else direct.status)
         return
     assert _gist(got[: len(expected)]) == _gist(expected)

@@ -38,8 +38,8 @@ def budget(rig):
 
 
 def may_be_retried(rig):
-    for _ in range(2):  # so that no question is left to ask
-        rig.query(TIMED + WORK)
+    for sql in (TIMED + WORK, WORK):  # so that no question is left to ask
+        rig.query(sql)
     rig.send(extended(DDL) + extended(WORK) + SYNC)
 
 

@@ -62,7 +62,7 @@ OTHERS = [
     "INSERT INTO t SELECT stubborn($1, {})",
 ]
 QUICK_ONES = ["INSERT INTO t SELECT work(1, 1)", "SELECT work(1, 1)"]
-DURATIONS = [0, 0, 20, 50, 100, 230, 3000]
+DURATIONS = [0, 0, 20, 51, 101, 230, 3000]  # the server gets 51 ms for a budget of 50
 WORK = one_of([sql.format(ms) for sql in OTHERS + LOCKERS[2:] for ms in DURATIONS])
 LOCKING = one_of([sql.format(ms) for sql in LOCKERS for ms in (0, 50)])
 CONTROL = one_of(
@@ -134,10 +134,14 @@ class Conversation(RuleBasedStateMachine):
         own_lock=one_of([0, 0, 30, 5000]),
         may_call=one_of([True, True, True, False]),
         commit_time=one_of([0, 0, 0.02, 0.3]),
+        saves=one_of([False, False, True]),
         protect=one_of([None, None, "enforce", "enforce", "observe"]),
         storm=st.lists(st.tuples(INCIDENTS, LASTS), max_size=3),
     )
     def connect(self, policy, upstream, weather, protect, storm=(), **server):
+        is_mendable = server.get("may_call", True) and not upstream.get("ignores_flush")
+        if upstream.get("pooled") and not is_mendable:
+            server["saves"] = False  # test_savers.py has those
         self.rig = Rig(**policy, **upstream, **server, protect=protect)
         for sql in QUICK_ONES if upstream.get("pid") == 4242 else []:
             self.rig.make_quick(sql)
@@ -246,7 +250,7 @@ class Conversation(RuleBasedStateMachine):
     @connected
     @rule(
         first=one_of(["ROLLBACK", "ROLLBACK; BEGIN"]),
-        takes=one_of([20, 50, 60, 110]),
+        takes=one_of([20, 51, 60, 110]),
         simple=st.tuples(st.booleans(), st.booleans()),
         then=one_of(["INSERT INTO t SELECT work($1, 500)"] * 2 + ["COMMIT"]),
     )
@@ -391,7 +395,8 @@ class Conversation(RuleBasedStateMachine):
     @precondition(lambda self: self.rig.server.may_call and len(self.rig.sent) > 15)
     @rule(may_call=st.just(False))
     def revoke_set_config(self, may_call):
-        self.rig.server.may_call = may_call
+        if not (self.rig.pooler and self.rig.server.saves):
+            self.rig.server.may_call = may_call
 
     @rule(weather=WEATHER)
     def change_weather(self, weather):

@@ -58,7 +58,7 @@ def test_a_late_timer_that_our_sync_takes_fails_its_own_statement():
     rig = Rig()
     rig.query("BEGIN")
     rig.query(TIMED + WRITE)
-    rig.send(extended(TIMED + "INSERT INTO t SELECT work(2, 50)") + query("COMMIT"))
+    rig.send(extended(TIMED + "INSERT INTO t SELECT work(2, 51)") + query("COMMIT"))
     assert rig.wait(1).kinds == "12nE"
 
 
@@ -112,7 +112,7 @@ def test_a_lock_budget_does_not_outlive_a_slow_statement():
     rig = Rig()
     rig.send(extended("/*lock_timeout='20ms'*/ SELECT work(2, 3000)") + query(WRITE))
     assert not rig.wait(4).errors
-    assert [work.limits[LOCK] for work in rig.server.history] == [20, 0]
+    assert [work.limits[LOCK] for work in rig.server.history] == [21, 0]
 
 
 def test_nor_where_flush_is_ignored():
@@ -132,7 +132,7 @@ def test_where_flush_is_ignored_an_execute_takes_the_lock_budget_out_itself():
     rig = Rig(pooled=True, ignores_flush=True)
     batch = extended("/*lock_timeout='20ms'*/ SELECT work(2, 0)") + extended(WRITE) + SYNC
     assert not rig.ask(batch).errors
-    assert [work.limits[LOCK] for work in rig.server.history] == [20, 0]
+    assert [work.limits[LOCK] for work in rig.server.history] == [21, 0]
 
 
 def test_set_config_revoked_during_a_near_miss_fails_only_that_block():

@@ -220,7 +220,7 @@ def test_without_flush_the_sessions_lock_timeout_comes_back_in_a_batch(own, budg
     replies = rig.ask(b"".join(extended(tag + WRITE) for tag in [*tags, ""]) + SYNC)
     assert replies.sqlstates == []
     first, *_, last = [work.limits[LOCK] for work in rig.server.history[1:]]
-    assert (first, last) == (min(own or budgets[0], budgets[0]), own)
+    assert (first, last) == (min(own or 9000, budgets[0] + 1), own)
 
 
 @pytest.mark.parametrize("sql", [WRITE, f"SHOW search_path; {WRITE}"])

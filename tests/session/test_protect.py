@@ -238,7 +238,7 @@ def test_a_short_timeout_does_not_outlive_its_statement(protected):
     rig.incidents.stick(WRITE, 0.9)
     for sql in ("BEGIN", WRITE, "SELECT work(4, 500)", "COMMIT"):
         assert rig.query(sql).sqlstates == []
-    assert [work.limits[TIMER] for work in rig.server.history] == [50, 700]
+    assert [work.limits[TIMER] for work in rig.server.history] == [51, 700]
 
 
 def test_a_short_timeout_loosens_nothing(protected):

@@ -36,14 +36,14 @@ def test_a_timer_that_fires_as_a_query_ends_spares_the_next(pooled, has_had_bloc
 
 def test_a_timer_that_fires_as_an_execute_ends_leaves_one_answer():
     rig = Rig()
-    replies = rig.ask(wire.extended(insert(1, takes=50, timeout=50), "1") + SYNC)
+    replies = rig.ask(wire.extended(insert(1, takes=51, timeout=51), "1") + SYNC)
     assert (replies.kinds, replies.sqlstates, rig.server.committed) == ("12nEZ", ["57014"], [])
 
 
 def test_in_a_block_that_timer_fails_its_own_statement_and_not_the_commit():
     rig = Rig()
     rig.query("BEGIN")
-    replies = rig.query(insert(1, takes=50, timeout=50))
+    replies = rig.query(insert(1, takes=51, timeout=51))
     assert (replies.kinds, replies.sqlstates, replies.status) == ("EZ", ["57014"], "E")
     assert rig.query("COMMIT").commands == ["ROLLBACK"]
 
@@ -175,13 +175,6 @@ def test_requests_past_the_limit_wait_their_turn(rig):
         5 * len(SYNC),
     )
     assert rig.wait(1).kinds == "Z" * (MAX_IN_FLIGHT + 5)
-
-
-def test_a_harmless_query_is_checked_for_a_leak_only_once():
-    rig = Rig()
-    for number in range(1, 9):
-        rig.query(f"/*timeout='1s'*/ SELECT work({number}, 0)")
-    assert sum(text.startswith("SHOW") for text in rig.server.texts) == 1
 
 
 def test_a_cancel_between_a_lock_error_and_its_ready_ends_the_backoff():

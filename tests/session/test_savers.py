@@ -1,28 +1,19 @@
 """The search for a function that saves a limit, on a fake clock."""
 
-from itertools import cycle, pairwise
+from itertools import pairwise
 
 import pytest
 
-from pgdeadline.protocol.login import Login, Startup
-from pgdeadline.protocol.request import Request, RequestType
-from pgdeadline.protocol.server_state import ServerState
-from pgdeadline.session.context import Backend, UpstreamTraits
-from pgdeadline.session.job import Job
-from pgdeadline.session.mender import Mender
-from pgdeadline.session.placement import Placement
-from pgdeadline.session.pooled_leaks import MAX_LEAKED
-from pgdeadline.sql.statement import Kind, SetLocal, Statement
 from tests.session.model import TIMER
 from tests.session.rig import Rig
-from tests.support.wire import FLUSH, SYNC, bind, execute, parse, startup
+from tests.support.wire import FLUSH, SYNC, bind, execute, parse
 
 WRITE = "/*timeout='100ms'*/ INSERT INTO t SELECT work(1, 1)"
 NEW = WRITE.replace(" t ", " t{} ")
 
 
 def rig_with(pages, **options):
-    rig = Rig(pid=4242, **options)
+    rig = Rig(pid=7, **options)  # a pooler that numbers its clients
     rig.server.pages = pages
     rig.wait(1)
     return rig
@@ -37,10 +28,9 @@ def pages_read(rig):
     return [page for _, page in rig.server.searches]
 
 
-@pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("saver", [None, "patient"])
-def test_a_statement_waits_for_one_page_and_has_no_limit_until_the_last(saver, pooled):
-    rig = rig_with([None, None, saver], pooled=pooled)
+def test_a_statement_waits_for_one_page_and_has_no_limit_until_the_last(saver):
+    rig = rig_with([None, None, saver])
     assert [has_limit(rig) for _ in range(5)] == [False] * 2 + [saver is None] * 3
     assert pages_read(rig) == [0, 1, 2]
 
@@ -110,40 +100,3 @@ def test_nothing_is_searched_for_a_route_that_sets_no_limits():
     rig.wait(11)
     assert not has_limit(rig, "/*route='plain'," + WRITE[2:])
     assert pages_read(rig) == [0]
-
-
-def test_a_session_that_sets_no_more_limits_is_checked_for_a_leak_all_the_same():
-    def checks():
-        return sum(text.startswith("SHOW") for text in rig.server.texts)
-
-    rig = rig_with([None])
-    for sql in (WRITE, WRITE, "SELECT work(1, 1)"):
-        rig.query(sql)
-    before = checks()
-    rig.wait(11)
-    for _ in range(3):
-        rig.query("SELECT work(1, 1)")
-    assert checks() == before + 1
-
-
-def test_a_request_gets_its_turn_though_each_of_a_poolers_backends_has_another_leak():
-    """There are more of them than are remembered, and the pooler hands them out in turn."""
-    login = Login(Startup.read(startup(user="app")), False, True)
-    login.key = (2**30).to_bytes(4) + b"1234"
-    backend, limits = Backend(login, UpstreamTraits(), 1), range(1001, 1011 + 10 * MAX_LEAKED, 10)
-    backend.account.savers.note_leak()
-    for limit in limits:
-        backend.account.pooled_leaks.note_limit(limit, 0, 0.0)
-    mender, job = (
-        Mender(backend, Placement(ServerState(), backend)),
-        Job(Request(RequestType.QUERY)),
-    )
-    job.statement = Statement(Kind.DATA, SetLocal.ANYWHERE)
-    shown = cycle(limits)
-    for _ in range(2):
-        questions = 0
-        while mender.plan(job) is not None and questions < 1000:
-            mender.note_mended_pooled(next(shown))
-            questions += 1
-        assert questions == 2
-        mender.note_request_sent()

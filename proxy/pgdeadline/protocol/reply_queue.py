@@ -31,6 +31,7 @@ Purpose = TypeVar("Purpose")
 
 # In place of a type byte: a Close that any number of ReadyForQuery messages may precede.
 _MARKER: Final = ord("m")
+_TAIL: Final = ord("t")  # all the messages of a tail, of which only the ReadyForQuery is sure
 
 _UNEXPECTED: Final = 0
 _MEANWHILE: Final = 1
@@ -46,6 +47,7 @@ _REPLIES: Final = {
     QUERY: (b"CDGHITWcd", b"Z"),
     FUNCTION_CALL: (b"V", b"Z"),
     _MARKER: (b"Z", b"3"),
+    _TAIL: (b"123CDT", b"Z"),
 }
 _MEANING: Final = bytes(
     _ENDS if reply in ends else _MEANWHILE if reply in meanwhile else _UNEXPECTED
@@ -73,7 +75,7 @@ class Exchange(Generic[Subject, Purpose]):
     def is_synced(self) -> bool:
         """Whether a ReadyForQuery ends it."""
         last = self.kinds[-1]
-        return last == SYNC or last == QUERY or last == FUNCTION_CALL
+        return last == SYNC or last == QUERY or last == FUNCTION_CALL or last == _TAIL
 
     def is_answered(self) -> bool:
         return self.answered == len(self.kinds)
@@ -85,6 +87,7 @@ class ReplyQueue(Generic[Subject, Purpose]):
         # Its ends, which a session looks at some twenty times for each statement.
         self._first: Exchange[Subject, Purpose] | None = None
         self._last: Exchange[Subject, Purpose] | None = None
+        self._tail: Exchange[Subject, Purpose] | None = None
         self._output: list[bytes] = []
         self._behind_message: list[bytes] | None = None  # while a large message streams
         self._readies_owed = 0
@@ -133,6 +136,8 @@ class ReplyQueue(Generic[Subject, Purpose]):
         return output
 
     def send(self, data: bytes, kinds: bytes, subject: Subject, purpose: Purpose | None) -> None:
+        if self._tail is not None:
+            self.expect_tail()
         exchange = Exchange(kinds, subject, purpose)
         self._exchanges.append(exchange)
         self._note_ends()
@@ -140,6 +145,23 @@ class ReplyQueue(Generic[Subject, Purpose]):
         self._unflushed = not exchange.is_synced()
         if not self._unflushed:
             self._readies_owed += 1
+
+    def send_tail(self, data: bytes, subject: Subject, purpose: Purpose) -> None:
+        """Synced messages that stay out of the queue until `expect_tail`, so that nothing ahead
+        of them waits for their answer."""
+        self._write(data)
+        self._tail = Exchange(bytes([_TAIL]), subject, purpose)
+
+    def has_tail(self) -> bool:
+        return self._tail is not None
+
+    def expect_tail(self) -> Subject:
+        tail, self._tail = self._tail, None
+        assert tail is not None
+        self._exchanges.append(tail)
+        self._note_ends()
+        self._readies_owed += 1
+        return tail.subject
 
     def add_sync(self) -> None:
         """Ends the last exchange, which has no Sync yet, with one."""
@@ -239,7 +261,7 @@ class ReplyQueue(Generic[Subject, Purpose]):
             return []
         failed = self._exchanges[0]
         sent = failed.kinds[failed.answered]
-        if sent == QUERY or sent == FUNCTION_CALL or sent == SYNC or sent == _MARKER:
+        if sent in (QUERY, FUNCTION_CALL, SYNC, _MARKER, _TAIL):
             return []
         self._copy = Copy.NONE
         count = 0
@@ -294,6 +316,8 @@ class ReplyQueue(Generic[Subject, Purpose]):
                 if owed < 0:
                     self._early.append(reply)
                     return
+            if self._tail is not None:
+                return
         raise ProtocolError(f"unexpected message of type {chr(reply)!a}")
 
     def _write(self, data: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from pgdeadline.session.pooled_leaks import PooledLeaks
 from pgdeadline.session.savers import Savers
 
 
@@ -10,7 +9,6 @@ class AccountTraits:
     def __init__(self, database: str) -> None:
         self.database: Final = database
         self.savers: Final = Savers()
-        self.pooled_leaks: Final = PooledLeaks()
         self._allows_blocks: bool | None = None
         self._may_have_rules = False
 

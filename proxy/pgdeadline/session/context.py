@@ -54,6 +54,9 @@ class UpstreamTraits:
         """Poolers that make up random keys queue their clients, PgBouncer above all."""
         return self._makes_up_keys and self._reserve_again_at <= now
 
+    def may_be_pgbouncer(self) -> bool:
+        return self._makes_up_keys and (self._answers_reservations or self._ignored < _FLUSH_TRIES)
+
     def answers_reservations(self) -> bool:
         return self._answers_reservations
 

@@ -25,9 +25,9 @@ class Purpose(Enum):
     SHOW_LIMITS = auto()
     SET_LIMITS = auto()  # also puts the session's own back
     FIND_SAVER = auto()  # could a function of this database make a limit of ours the session's?
-    FIND_LEAK = auto()  # has one done so?
+    FIND_LEAK = auto()  # has one done so in this session?
     MEND_LEAK = auto()
-    MEND_POOLED = auto()  # both at once, in whichever backend a pooler gives us
+    MEND_POOLED = auto()  # both at once, before a pooler takes the backend away
     FIND_RULE = auto()  # could a write lose rows by going as extended messages?
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
@@ -52,6 +52,7 @@ class Injection:
     wraps: bool = False  # it begins a block, which we must end
     extends: bool = False  # instead, the Query goes behind it as extended messages
     compares: bool = False  # it returns a row with the limits that it found
+    covers: bool = False  # its limits hold even if an earlier one of ours has leaked
     saves: bool = False  # it has the server keep those too
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
     kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them

@@ -20,6 +20,7 @@ from pgdeadline.session.ending import Ending
 from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Retry, is_instant
 from pgdeadline.session.idle import IdleTimers
 from pgdeadline.session.injector import TimeoutInjector
+from pgdeadline.session.job import NO_JOB
 from pgdeadline.session.limit_sql import STATEMENT
 from pgdeadline.session.outcomes import CLIENT_CANCEL, ERROR, OK
 from pgdeadline.session.reporter import Reporter
@@ -112,9 +113,10 @@ class Finisher:
                     self._waiting.note_refusal(Failure(wording.USER_CANCEL, CLIENT_CANCEL))
             elif execution.own_purpose is not None:
                 self._finish_own(execution, execution.own_purpose, now)
-            return
-        self._note_outcome(execution, started, was_failed, now)
-        self._answer(execution, at_ready)
+        else:
+            self._note_outcome(execution, started, was_failed, now)
+            self._answer(execution, at_ready)
+        self._sender.follow_tail(now)
 
     def _follow_up(self, execution: Execution, now: float) -> bool:
         """Whether there was something more to send."""
@@ -167,6 +169,12 @@ class Finisher:
             state.note_failed_batch(execution.was_in_block and not ended)
         elif execution.commands_done and self._queue.is_empty():
             state.note_portal_done()
+        if (
+            execution.status == IDLE
+            or execution.ended_transaction
+            or (failed and not state.in_block())
+        ):
+            self._injector.note_transaction_end(not failed or job.statement.commits_midway)
         if failed and execution.own_purpose is None:
             if not execution.readies and execution.retry is None:
                 state.note_refused_batch()
@@ -185,8 +193,7 @@ class Finisher:
         else:
             self._reporter.count(job, execution.outcome, started, now)
         self._sender.note_finished(job)
-        if self._injector.note_finished(job, execution.limits()):
-            self._log_saver(None)
+        self._injector.note_finished(job)
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
@@ -196,9 +203,6 @@ class Finisher:
             undone = was_failed and statement.first_command() is not Command.ROLLBACK
             kept = succeeded and not (undone or self._aborted.is_open())
             self._budgets.note_transaction_end(kept)
-            self._injector.note_transaction_end(
-                kept and statement.first_command() is not Command.ROLLBACK
-            )
         if job.request.executes and (statement.prepares or statement.deallocates):
             self._names.note_sql(statement, job.text, succeeded)
 
@@ -229,7 +233,7 @@ class Finisher:
     def _finish_own(self, execution: Execution, purpose: Purpose, now: float) -> None:
         """Raises ProtocolError."""
         failed = execution.outcome != OK
-        if purpose is Purpose.SYNC:
+        if purpose is Purpose.SYNC or (purpose is Purpose.MEND_POOLED and execution.job is NO_JOB):
             return
         if purpose is Purpose.BULK_CANCEL:
             self._bulk.note_finished(execution)
@@ -251,17 +255,19 @@ class Finisher:
             return
         # If it was cancelled, or has taken the client's work down with it, the request must say so.
         stopped = failed and execution.outcome != ERROR
-        if stopped or (failed and (execution.status != IDLE or execution.was_in_batch)):
+        has_cost_work = execution.status != IDLE or execution.was_in_batch
+        # What fails a mere SHOW would have failed the request.
+        if stopped or (failed and (has_cost_work or purpose is Purpose.FIND_LEAK)):
             self._waiting.note_refusal(Failure(execution.withheld_error, execution.outcome))
         rows = () if failed else execution.own_rows
         if purpose is Purpose.FIND_SAVER:
             name = self._injector.read_search(rows, stopped)
             if name:
                 self._log_saver(name.decode(errors="replace"))
-        elif not stopped and purpose is not Purpose.SET_LIMITS:
+        elif not stopped and purpose not in (Purpose.SET_LIMITS, Purpose.MEND_POOLED):
             self._injector.read_answer(purpose, rows)
 
-    def _log_saver(self, name: str | None) -> None:
+    def _log_saver(self, name: str) -> None:
         self._reporter.log(
             "only cancels stop work in this database: a function saves statement_timeout",
             database=self._backend.account.database,

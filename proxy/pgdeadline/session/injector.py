@@ -12,22 +12,30 @@ from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
+from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
-from pgdeadline.session import limit_sql
+from pgdeadline.session import limit_sql, mend_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
-from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, milliseconds
-from pgdeadline.session.mender import Mender
+from pgdeadline.session.leaks import Leaks
+from pgdeadline.session.limit_sql import (
+    LOCK,
+    NO_LIMITS,
+    STATEMENT,
+    Limits,
+    milliseconds,
+    recognisable,
+)
 from pgdeadline.session.placement import Method, Placement
-from pgdeadline.session.pooled_leaks import recognisable
-from pgdeadline.sql.statement import Command
+from pgdeadline.sql.statement import Command, SetLocal, Value
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
 _CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
+_BARE: Final = (Command.BEGIN, Command.COMMIT, Command.ROLLBACK)
 
 
 class TimeoutInjector:
@@ -38,7 +46,9 @@ class TimeoutInjector:
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
         self._has_searched = False  # the functions, for the request that is waiting
-        self._mender = Mender(backend, self._placement)
+        self._leaks = Leaks()
+        self._is_own_chosen = False  # the client has set one of them for the session
+        self._is_own_stale = False  # and they have not been shown since
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
@@ -48,6 +58,9 @@ class TimeoutInjector:
 
     def has_limits_in_force(self) -> bool:
         return self._applied != NO_LIMITS
+
+    def may_have_leaked(self) -> bool:
+        return self._leaks.has_suspects()
 
     def is_ours(self, which: int, limits: Limits) -> bool:
         """Whether the STATEMENT or LOCK limit that we asked for is stricter than the session's."""
@@ -68,11 +81,22 @@ class TimeoutInjector:
 
     def plan(self, job: Job, left: float, set_limits: bool) -> Injection:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
+        injection = self._plan_limits(job, left, set_limits)
+        if not self._leaks.has_unchecked() or injection.covers:
+            return injection
+        if injection.purpose is not Purpose.SET_LIMITS or self._goes_unchecked(job, left):
+            return injection
+        if self._backend.is_pooled() and not self._state.in_block():
+            sql = self._pooled_mend()
+            return injection if sql is None else question(sql, Purpose.MEND_POOLED)
+        leaked = self._leaks.confirmed()
+        if leaked is not None:
+            return question(mend_sql.mend(leaked), Purpose.MEND_LEAK)
+        return question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
+
+    def _plan_limits(self, job: Job, left: float, set_limits: bool) -> Injection:
         state, statement, budget = self._state, job.statement, job.budget
         first, placement = statement.first_command(), self._placement
-        mending = self._mender.plan(job)
-        if mending is not None:
-            return mending
         if (
             (budget is None and self._applied == NO_LIMITS and not job.application_name)
             or state.block() is Block.FAILED
@@ -92,7 +116,7 @@ class TimeoutInjector:
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
         if harmless and timed and not resumes and self._wants_search(job, wanted):
-            search = self._backend.account.savers.search(self._backend.is_pooled(), job.start_time)
+            search = self._backend.account.savers.search(job.start_time)
             return question(search, Purpose.FIND_SAVER)
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if method is Method.UNKNOWN and timed and set_limits and placement.may_identify(job):
@@ -105,6 +129,9 @@ class TimeoutInjector:
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
+            # A pooler's backend is mended in the same write, so before the row has come.
+            if self._is_own_stale and placement.may_mend_pooled() and not state.in_transaction():
+                return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
@@ -135,24 +162,50 @@ class TimeoutInjector:
         self._shown = None
         if injection.purpose is Purpose.FIND_SAVER or injection.purpose is Purpose.SET_LIMITS:
             self._has_searched = injection.purpose is Purpose.FIND_SAVER
-        if injection.purpose is Purpose.SET_LIMITS:
-            self._mender.note_request_sent()
+        elif injection.purpose is Purpose.MEND_POOLED:
+            self._leaks.forget()
         if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
             self._applied = injection.limits
             self._is_saved = injection.saves
             self._application_name = injection.application_name or self._application_name
+            if injection.covers:
+                self._leaks.note_covered(True)
+            if injection.sql is not None:
+                self._leaks.note_given(injection.limits, self._own)
             if injection.compares:
                 self._unread_rows += 1
                 self._has_snapshot = True
 
-    def note_finished(self, job: Job, limits: Limits) -> bool:
-        """Returns True at the first sign of a saver that the search has not found."""
+    def take_pooled_mend(self) -> Sql | None:
+        """To be sent right behind what ends the transaction."""
+        if not (self._backend.is_pooled() and self._leaks.has_suspects()):
+            return None
+        sql = self._pooled_mend()
+        self._leaks.forget()
+        return sql
+
+    def note_statement(self, job: Job) -> None:
+        """It has been sent."""
+        statement = job.statement
+        if statement.ends_transaction or statement.first_command() is Command.ROLLBACK_TO:
+            self.note_undone()
+        if statement.is_only(Command.ROLLBACK):
+            self._leaks.note_rollback()
+        elif statement.timeout_set is Value.OTHER:
+            self._leaks.note_timeout_chosen()
+        if statement.timeout_set is not None or (
+            statement.set_local is SetLocal.NEVER and limit_sql.NAMES[LOCK] in job.text.lower()
+        ):
+            self._is_own_chosen = self._is_own_stale = True
+
+    def note_finished(self, job: Job) -> None:
         if job.statement.changes_schema:
             self._backend.account.savers.note_ddl()
-        return self._mender.note_finished(job, limits, self._own)
 
-    def note_transaction_end(self, committed: bool) -> None:
-        self._mender.note_transaction_end(committed)
+    def note_transaction_end(self, may_have_committed: bool) -> None:
+        if not may_have_committed:
+            self._leaks.note_rollback()
+        self._leaks.note_transaction_end()
 
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
@@ -162,43 +215,30 @@ class TimeoutInjector:
     def note_revoked(self) -> None:
         self._placement.note_method(Method.SET_LOCAL)
 
-    def read_limits(self, kept: Limits, row: bytes) -> None:
+    def read_limits(self, kept: Limits, given: Limits, row: bytes) -> None:
         """Takes the row of our SELECT. Raises ProtocolError."""
         columns = _columns(row, 2)
         self._unread_rows = max(0, self._unread_rows - 1)
-        own = (
-            self._own_value(STATEMENT, columns[0], kept),
-            self._own_value(LOCK, columns[1], kept),
-        )
-        if own != self._own:
-            self._mender.note_changed(self._own, own)
-            self._own = own
+        statement = self._own_value(STATEMENT, columns[0], kept)
+        self._own = self._leaks.read_row((statement, self._own_value(LOCK, columns[1], kept)))
+        self._leaks.note_replaced(given, self._own)
 
     def read_answer(self, purpose: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""
         values = [_columns(row, 1)[0] for row in rows]
         if purpose is Purpose.ASK_PRIVILEGE:
-            self._placement.note_method(Method.SET_CONFIG if values == [b"t"] else Method.SET_LOCAL)
+            may_call = values[:1] == [b"t"]
+            self._placement.note_method(Method.SET_CONFIG if may_call else Method.SET_LOCAL)
             identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
             self._placement.note_may_search(identity[4:] == [b"t"])
-        elif purpose is Purpose.MEND_LEAK:
-            self._mender.note_mended()
-        elif purpose is Purpose.MEND_POOLED:
-            self._mender.note_mended_pooled(limit_sql.read_setting(values[0]) if values else 0)
-        elif purpose is Purpose.FIND_LEAK:
-            shown = _shown_limits(values)
-            self._own = shown or self._own  # the next row will show whether it was mended
-            self._mender.note_checked(shown)
-        elif (shown := _shown_limits(values)) is None:
-            self._placement.note_method(Method.NONE)
-        else:
-            self._shown = shown
-            self._own = (
-                self._own_value(STATEMENT, values[0], self._applied),
-                self._own_value(LOCK, values[1], self._applied),
-            )
+            self._read_shown(values[1:])
+        elif purpose is Purpose.SHOW_LIMITS:
+            if not self._read_shown(values):
+                self._placement.note_method(Method.NONE)
+        elif purpose is Purpose.MEND_LEAK or not self._read_shown(values):
+            self._leaks.note_covered(False)  # so it is checked again after this transaction
 
     def read_search(self, rows: tuple[bytes, ...], was_stopped: bool) -> bytes:
         """The name of a function that saves a limit, if that is news. Raises ProtocolError."""
@@ -210,6 +250,34 @@ class TimeoutInjector:
         columns = _columns(rows[0], 3)
         name = columns[1] or b""
         return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
+
+    def _read_shown(self, values: list[bytes | None]) -> bool:
+        """False if they are not the two limits."""
+        self._shown = _shown_limits(values)
+        if self._shown is None:
+            return False
+        statement = self._own_value(STATEMENT, values[0], self._applied)
+        lock = self._own_value(LOCK, values[1], self._applied)
+        self._own, self._is_own_stale = self._leaks.read_shown((statement, lock)), False
+        return True
+
+    def _pooled_mend(self) -> Sql | None:
+        if not self._placement.may_mend_pooled():
+            return None
+        return mend_sql.mend_if_leaked(self._leaks.suspects(), self._is_own_chosen)
+
+    def _goes_unchecked(self, job: Job, left: float) -> bool:
+        """A leak could not stop it, nor could it hide one. Or there is no room for a check."""
+        state, statement = self._state, job.statement
+        is_alone = job.request.synced and not state.in_transaction()
+        is_plain = is_alone and statement.set_local is SetLocal.ANYWHERE
+        if is_plain and self._leaks.cannot_stop(left):
+            return True
+        if statement is NO_STATEMENT or state.block() is Block.FAILED:
+            return True
+        is_bare = len(statement.commands) == 1 and statement.first_command() in _BARE
+        # On Postgres 18 a check within a batch would make a block of it.
+        return (is_bare and job.request.executes) or not state.is_sync_harmless()
 
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
         if shown is None:
@@ -224,13 +292,11 @@ class TimeoutInjector:
         # The server's timer would run on while the portal is suspended and the client thinks.
         suspends = job.request.row_limit and not job.request.synced
         savers = self._backend.account.savers
-        is_unsafe = (
-            suspends or savers.has_any() or (self._has_searched and not savers.has_verdict())
-        )
+        may_leak = savers.has_any() or (self._has_searched and not savers.has_verdict())
+        is_unsafe = suspends or (may_leak and not self._placement.can_mend())
         limit = 0 if is_unsafe else milliseconds(left)
-        if self._backend.is_pooled() and self._placement.method() is Method.SET_CONFIG:
-            limit = recognisable(limit)
-        return limit, milliseconds(budget.lock_left(left))
+        wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
+        return limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
 
     def _wants_search(self, job: Job, wanted: Limits) -> bool:
         stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
@@ -261,6 +327,7 @@ class TimeoutInjector:
             # Its functions may write, and unlike a limit a cancel would cut their commit short.
             is_short = job.short_timeout < inf and budget is not job.full_budget  # or only observed
             is_covered = stats.fingerprint.is_read and applied == NO_LIMITS and not is_short
+            is_covered = is_covered and self._leaks.cannot_stop(left)
         return (
             is_covered
             and stats.is_quick(left, job.start_time)
@@ -309,7 +376,13 @@ class TimeoutInjector:
         own = None if self._is_saved and self._unread_rows > 0 else self._own
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
-        injection.sql = limit_sql.compare_and_set(wanted, restored, own, name, begin, save)
+        # With `save` a leak would be saved as the session's.
+        may_cover = self._leaks.has_unchecked() and not save
+        leaks = self._leaks.to_override(wanted) if may_cover else None
+        injection.covers = leaks is not None
+        injection.sql = limit_sql.compare_and_set(
+            wanted, restored, own, name, begin, save, leaks or []
+        )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
         injection.saves = save and wanted != NO_LIMITS

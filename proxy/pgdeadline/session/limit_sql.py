@@ -33,19 +33,11 @@ _LONG_QUERY: Final = 64 << 10
 _SHOW: Final = Sql((b"SHOW statement_timeout", b"SHOW lock_timeout"))
 # A walsender takes a Query that starts with SHOW for its own command, which allows no second one.
 _SHOW_IN_WALSENDER: Final = Sql((b"", *_SHOW.commands))
-# A function may also choose a round value that happens to be the budget. We believe that where one
-# has that value in its source, or where none reads a setting. A BEGIN ATOMIC body is not in prosrc.
-_FUNCTION: Final = b"EXISTS(SELECT FROM pg_catalog.pg_proc WHERE oid>=16384"  # not Postgres's own
-_MEND: Final = (
-    b"SELECT pg_catalog.set_config(name,own::text,false) FROM pg_catalog.pg_settings JOIN(VALUES"
-    b"('statement_timeout',%%b),('lock_timeout',%%b))AS mended(name,own,leaked,shown)USING(name)"
-    b" WHERE own<>leaked AND reset_val<>leaked::text AND(pg_catalog.mod(leaked,100)>0"
-    b" OR %b AND prosrc~*'^$|current_setting|pg_settings|show')"
-    b" AND NOT %b AND prosrc~*(name||'[^a-z0-9]+(to[^a-z0-9]+)?('"
-    b"||leaked||'(ms)?|'||shown||')[[:>:]]')))"
-) % (_FUNCTION, _FUNCTION)
-# That takes some milliseconds, which may be more than the budget that leaked.
-_TIME_TO_MEND: Final = b"SELECT pg_catalog.set_config('statement_timeout','%d',true)"
+
+
+def recognisable(limit: int) -> int:
+    """People choose round limits, so ours is never one. That tells a leak from their choice."""
+    return limit + 1 if limit and limit % 10 == 0 else limit
 
 
 def microseconds(timestamp: bytes) -> bytes:
@@ -70,6 +62,7 @@ MAY_CALL: Final = Sql(
         + _IDENTITY
         + b",pg_catalog.has_table_privilege('public','pg_catalog.pg_proc','select')"
         + NO_PLAIN_READ,
+        *_SHOW.commands,
     )
 )
 
@@ -77,13 +70,16 @@ _UNITS: Final = {b"d": 86_400_000, b"h": 3_600_000, b"min": 60_000, b"s": 1000, 
 _SHOWN: Final = re.compile(rb"(\d{1,10})(d|h|min|s|ms)?")
 # Before Postgres 18 each distinct SET is a row of pg_stat_statements. These make at most 250.
 _MANTISSAS: Final = (10, 12, 15, 18, 20, 25, 30, 40, 45, 50, 60, 70, 80, 90)
-_ROUND_VALUES: Final = sorted({m * 10**e // 10 for m in _MANTISSAS for e in range(9)} | {MAX_MS})
+_FEW_VALUES: Final = sorted(
+    {recognisable(m * 10**e // 10) for m in _MANTISSAS for e in range(9)} | {MAX_MS}
+)
 
 # What the SELECT does with one setting, as bits.
 _RESTORE: Final = 1
 _SET: Final = 2
 _SAVE: Final = 4
 _RECALL: Final = 8  # it restores the value that was saved
+_OVERRIDE: Final = 16  # it also replaces a tighter limit, if that is a leak
 _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 
@@ -102,14 +98,18 @@ def compare_and_set(
     application_name: bytes,
     begin: tuple[bytes, ...],
     save: bool,
+    leaks: list[tuple[int, int]],
 ) -> Sql:
-    """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter.
+    """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter, or what
+    would give way only to one of `leaks`.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
     """
-    statement = _action(wanted[STATEMENT], restored[STATEMENT], own is None, save)
-    lock = _action(wanted[LOCK], restored[LOCK], own is None, save)
+    actions = [
+        _action(wanted[STATEMENT], restored[STATEMENT], own is None, save),
+        _action(wanted[LOCK], restored[LOCK], own is None, save),
+    ]
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
@@ -120,10 +120,14 @@ def compare_and_set(
         if pick(which, wanted):
             value = b"%dms" % pick(which, wanted)
             values.append(value)
+            if leaks and (ours := [each[1] for each in leaks if each[0] == which]):
+                actions[which] |= _OVERRIDE
+                values.append(as_array(ours))
             values.append(value)
     if application_name:
         values.append(application_name)
-    return Sql(begin + _select(statement, lock, len(application_name) > 0), tuple(values))
+    select = _select(actions[STATEMENT], actions[LOCK], len(application_name) > 0)
+    return Sql(begin + select, tuple(values))
 
 
 def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | None:
@@ -134,12 +138,6 @@ def set_local(values: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Sql | 
         if values[which] != shown[which]
     ]
     return Sql(begin + tuple(commands)) if commands else None
-
-
-def mend(own: Limits, leaked: Limits) -> Sql:
-    """For the session. A value that a reload of the server's configuration gave is left alone."""
-    rows = [b"%d,%d,'%b'" % (a, b, as_shown(b)) for a, b in zip(own, leaked, strict=True)]
-    return Sql((_TIME_TO_MEND % own[STATEMENT], _MEND % (rows[STATEMENT], rows[LOCK])))
 
 
 def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
@@ -163,9 +161,14 @@ def rounded(limits: Limits) -> Limits:
     """For SET LOCAL. Our own timer makes up for a statement limit that is rounded up."""
     statement, lock = limits
     return (
-        _ROUND_VALUES[bisect_left(_ROUND_VALUES, statement)] if statement else 0,
-        _ROUND_VALUES[bisect_right(_ROUND_VALUES, lock) - 1] if lock else 0,
+        _FEW_VALUES[bisect_left(_FEW_VALUES, statement)] if statement else 0,
+        _FEW_VALUES[bisect_right(_FEW_VALUES, lock) - 1] if lock else 0,
     )
+
+
+def as_budget(limit: int) -> float:
+    """In seconds, and round again."""
+    return (limit - 1 if limit > 1 and limit % 10 == 1 else limit) / 1000
 
 
 def read_setting(shown: bytes | None) -> int:
@@ -202,13 +205,19 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
             read = current if action or lock & _SET else b"NULL"
         reads.append(b"%b%b',%b,true)" % (_SAVES, name, read) if action & _SAVE else read)
         if action & _SET:
+            no_leak = b" AND %b<>ALL(%%b)" % current if action & _OVERRIDE else b""
             sets.append(
-                b"CASE WHEN nullif(%b,'0')::interval<=%%b THEN NULL ELSE %b END"
-                % (current, set_config)
+                b"CASE WHEN nullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
+                % (current, no_leak, set_config)
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
     return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
+
+
+def as_array(limits: list[int]) -> bytes:
+    """Ours are never round, so Postgres shows them in milliseconds."""
+    return b"{%b}" % b",".join([b"%dms" % limit for limit in limits])
 
 
 def as_shown(value: int) -> bytes:

@@ -14,7 +14,7 @@ The last two make a transaction in which VACUUM fails and LOCK wrongly succeeds.
 from enum import Enum, auto
 
 from pgdeadline.protocol import extended_query
-from pgdeadline.protocol.request import NO_STATEMENT, RequestType
+from pgdeadline.protocol.request import RequestType
 from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session.context import Backend
 from pgdeadline.session.job import Job
@@ -40,7 +40,18 @@ class Placement:
 
     def may_search(self) -> bool:
         """The functions, for one that saves a limit."""
-        return self._may_search
+        return self._may_search and not self.can_mend()
+
+    def can_mend(self) -> bool:
+        """Whether a limit of ours that a function has saved is sure to be taken out in time."""
+        if not self._backend.is_pooled():
+            return True
+        return self.may_mend_pooled() and self._backend.upstream.answers_reservations()
+
+    def may_mend_pooled(self) -> bool:
+        """PgBouncer keeps the backend until all that was sent is answered. PgCat would pass what
+        follows a commit on to another backend, and Supavisor its answer to another client."""
+        return self._method is Method.SET_CONFIG and self._backend.upstream.may_be_pgbouncer()
 
     def note_method(self, method: Method) -> None:
         self._method = method
@@ -80,16 +91,6 @@ class Placement:
         if allowed is not None:
             return allowed
         return budget is not None and budget.has_lock_budget() and not self._may_extend(job)
-
-    def may_check(self, job: Job) -> bool:
-        """For a leak. Only between transactions, where no rollback could undo the mending."""
-        state = self._state
-        return not (
-            state.in_block()
-            or state.is_batch_open()
-            or job.statement is NO_STATEMENT
-            or job.observe_only
-        )
 
     def may_identify(self, job: Job) -> bool:
         """Only a cancel can stop it, and one in bulk needs to know the backend."""

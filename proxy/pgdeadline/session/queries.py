@@ -75,7 +75,6 @@ class QueryStats:
         self.would_stop = 0
         self.running = 0
         self.most_running = 0
-        self.leak_checks_owed = 1  # see leaks.py
         self.senders: _Calls[Sender] = _Calls()
         self.routes: _Calls[str] = _Calls()
         self._successes = 0
@@ -83,7 +82,7 @@ class QueryStats:
         self._silent_since = 0.0  # no copy has ended, or begun alone, since then
 
     def is_new(self) -> bool:
-        return not self._slowest
+        return not any(self.outcomes)
 
     def is_quick(self, left: float, now: float) -> bool:
         """Whether it has always been, and has always needed less than is left."""

@@ -196,9 +196,10 @@ class Responder:
         stream = self._stream
         if kind == DATA_ROW:
             if purpose is Purpose.SET_LIMITS:
-                self._injector.read_limits(execution.injection.kept, stream.message())
+                injection = execution.injection
+                self._injector.read_limits(injection.kept, injection.limits, stream.message())
             elif purpose is Purpose.CATCH_LATE_TIMER:
-                self._injector.read_limits(NO_LIMITS, stream.message())
+                self._injector.read_limits(NO_LIMITS, NO_LIMITS, stream.message())
             elif len(execution.own_rows) < _MAX_OWN_ROWS:
                 execution.own_rows += (stream.message(),)
         elif kind == COMMAND_COMPLETE and purpose is Purpose.END_WRAPPER:

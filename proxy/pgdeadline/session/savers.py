@@ -1,5 +1,7 @@
 """The search for a function that could save our statement_timeout and restore it for the session.
 
+It is for poolers that take the backend away before a leak can be mended.
+
 A statement waits for it, on its own budget, and a database can have any number of functions. So
 they are read a page at a time, oldest first. The search rests on the page that has such a function,
 or else on the last, where new ones appear.
@@ -37,27 +39,21 @@ _IS_ATOMIC: Final = (
     b" AND pg_catalog.strpos(p::text,' %b ')>0)END"
     % b" ".join([b"%d" % byte for byte in b"statement_timeout"])
 )
-# It reads and sets whichever setting it is told to. Only behind a pooler can that not be mended.
+# It reads and sets whichever setting it is told to.
 _TAKES_NAME: Final = (
     b" OR CASE WHEN pg_catalog.strpos(pg_catalog.lower(prosrc),'current_setting')>0"
     b" THEN prosrc~*'current_setting[(] *[a-z_$]'"
     b" AND prosrc~*'set_config[(] *[a-z_$].*false|[^ a-z]set +[^a-z][is] ' END"
 )
-
-
-def _search(is_saver: bytes) -> tuple[bytes, ...]:
-    functions = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
-    return (
-        b"SELECT %%b::pg_catalog.oid,"
-        b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
-        b" WHERE %b LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1)"
-        % (functions, FUNCTIONS_PER_PAGE, is_saver, functions, FUNCTIONS_PER_PAGE)
-        + NO_PLAIN_READ,
-    )
-
-
-_SEARCH: Final = _search(_NAMES_LIMIT + _IS_ATOMIC)
-_SEARCH_IF_POOLED: Final = _search(_NAMES_LIMIT + _IS_ATOMIC + _TAKES_NAME)
+_FUNCTIONS: Final = b"FROM pg_catalog.pg_proc WHERE oid>=%b ORDER BY oid"
+_IS_SAVER: Final = _NAMES_LIMIT + _IS_ATOMIC + _TAKES_NAME
+_SEARCH: Final = (
+    b"SELECT %%b::pg_catalog.oid,"
+    b"(SELECT oid::pg_catalog.regproc FROM(SELECT oid,prosrc %b LIMIT %d)AS page"
+    b" WHERE %b LIMIT 1),(SELECT oid %b OFFSET %d LIMIT 1)"
+    % (_FUNCTIONS, FUNCTIONS_PER_PAGE, _IS_SAVER, _FUNCTIONS, FUNCTIONS_PER_PAGE)
+    + NO_PLAIN_READ,
+)
 
 
 class Savers:
@@ -65,30 +61,30 @@ class Savers:
         self._name = b""
         self._page = FIRST_OID  # where it starts
         self._has_more = False  # this round has yet to read that page
-        self._has_verdict = self._has_had_ddl = self._has_hidden_one = False
+        self._has_verdict = self._has_had_ddl = False
         self._asked_at = self._round_began_at = -inf
 
     def has_any(self) -> bool:
-        return len(self._name) > 0 or self._has_hidden_one
+        return len(self._name) > 0
 
     def has_verdict(self) -> bool:
         return self._has_verdict
 
-    def is_round_due(self, now: float) -> bool:
+    def _is_round_due(self, now: float) -> bool:
         return now - self._round_began_at > _ROUND_EVERY
 
     def is_due(self, is_new_query: bool, now: float) -> bool:
         """A new query is how a new function usually gets its first call."""
         if self._has_had_ddl or not self._has_verdict:
             return True
-        is_wanted = is_new_query or self._has_more or self.is_round_due(now)
+        is_wanted = is_new_query or self._has_more or self._is_round_due(now)
         return is_wanted and now - self._asked_at > _PAGE_EVERY
 
-    def search(self, is_pooled: bool, now: float) -> Sql:
+    def search(self, now: float) -> Sql:
         """Its row has the page, such a function on it, and the next page."""
-        starts_again = self.is_round_due(now) and not (self._has_more or self._name)
+        starts_again = self._is_round_due(now) and not (self._has_more or self._name)
         page = b"%d" % (FIRST_OID if starts_again else self._page)
-        return Sql(_SEARCH_IF_POOLED if is_pooled else _SEARCH, (page,) * 3)
+        return Sql(_SEARCH, (page,) * 3)
 
     def note_asked(self, search: Sql, now: float) -> None:
         self._page, self._asked_at, self._has_had_ddl = int(search.values[0]), now, False
@@ -105,12 +101,6 @@ class Savers:
         if self._has_more:
             self._page = next_page
         return len(name) > 0 and name != had
-
-    def note_leak(self) -> bool:
-        """It shows one that the search may never find. Returns whether that is news."""
-        is_news = not self.has_any()
-        self._has_hidden_one |= is_news
-        return is_news
 
     def note_ddl(self) -> None:
         self._has_had_ddl = True

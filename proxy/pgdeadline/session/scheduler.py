@@ -212,7 +212,7 @@ class Scheduler:
         if exchange is None:
             return None
         last = exchange.subject.last_statement or exchange.subject
-        if self._is_behind_own_request():
+        if self._is_behind_own_request() or queue.has_tail():
             return Reason.OWN_REQUEST
         if queue.size() >= MAX_IN_FLIGHT:
             return Reason.PIPELINE_FULL
@@ -260,7 +260,7 @@ class Scheduler:
             return False
         if job.statement is NO_STATEMENT:
             return earlier.ends_transaction and enforced and between_batches
-        if earlier.ends_transaction and enforced:
+        if earlier.ends_transaction and (enforced or self._injector.may_have_leaked()):
             return True
         opts_out = sets_timeout(earlier) and not self._budgets.rule().plain
         return (

@@ -10,9 +10,10 @@ from pgdeadline.protocol import extended_query, own_sql
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import Prepared, PreparedNames
+from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
-from pgdeadline.protocol.server_state import Block, ServerState
+from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import bulk_cancel, retries
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.budgets import Budgets
@@ -120,13 +121,13 @@ class Sender:
             queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
         if request.streams:
             queue.begin_stream()
+        self._note_injection(injection)
         if injection.wraps and not (job.statement.copy_in or self._aborted.is_open()):
-            queue.send(_COMMIT, b"Q", execution, Purpose.END_WRAPPER)
+            self.end_wrapper(execution, True)
 
         execution.name_change = self._names.note_request(request, job.prepared)
         if injection.extends:
             self._names.borrow_unnamed(None)  # a Query would have left none
-        self._note_injection(injection)
         self._budgets.note_sent(job, now)
         state.note_request(request, job.statement, job.text)
         if request.executes:
@@ -253,6 +254,7 @@ class Sender:
             self._queue.send(own_sql.CLOSE_OWN_PORTAL, b"C", execution, purpose)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()
+        self._injector.note_transaction_end(False)
         # Between transactions it may wait in a pooler's queue, for as long as that takes.
         if execution.was_in_block or not self._backend.is_pooled():
             self._watchdog.expect_quick_answer(now)
@@ -289,7 +291,33 @@ class Sender:
         self._state.note_sync()
 
     def end_wrapper(self, execution: Execution, commit: bool) -> None:
-        self._queue.send(_COMMIT if commit else _ROLLBACK, b"Q", execution, Purpose.END_WRAPPER)
+        mend = self._injector.take_pooled_mend() if commit else None
+        if mend is None:
+            data = _COMMIT if commit else _ROLLBACK
+        else:
+            data = own_sql.as_query(Sql((b"COMMIT", *mend.commands), mend.values))
+        self._queue.send(data, b"Q", execution, Purpose.END_WRAPPER)
+
+    def mend_pooled(self, now: float) -> None:
+        """Call it before each write. PgBouncer keeps the backend for what follows the end of a
+        transaction in the same write. The client's answer does not wait for that."""
+        if not (self._injector.may_have_leaked() and self._may_send_tail()):
+            return
+        sql = self._injector.take_pooled_mend()
+        if sql is None:
+            return
+        if self._backend.replication or self._names.borrow_unnamed(None):
+            data = own_sql.as_query(sql)
+        else:
+            data = own_sql.as_extended(sql, self._names, None)[0] + messages.SYNC
+        execution = Execution(NO_JOB, self._state, now)
+        execution.own_purpose, execution.waits_for_pooler = Purpose.MEND_POOLED, True
+        self._queue.send_tail(data, execution, Purpose.MEND_POOLED)
+        self.follow_tail(now)
+
+    def follow_tail(self, now: float) -> None:
+        if self._queue.has_tail() and self._queue.is_empty():
+            self._watchdog.watch(self._queue.expect_tail(), now)
 
     def catch_late_timer(self, execution: Execution, in_block: bool) -> None:
         """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
@@ -313,6 +341,20 @@ class Sender:
             or (last is not None and last.subject.in_timed_batch)
         )
         return execution
+
+    def _may_send_tail(self) -> bool:
+        """Whether it would be read between transactions, whatever becomes of what is ahead."""
+        queue, state, last = self._queue, self._state, self._queue.last()
+        if state.in_block() or state.batch() is not Batch.NONE or queue.has_tail():
+            return False
+        if self._watchdog.is_cancel_in_flight():
+            return False
+        if last is None:
+            return True
+        # Within a batch a Query may be skipped, and Postgres 18 does not commit it.
+        ends_batch = last.kinds.endswith(b"S") or not last.subject.was_in_batch
+        is_copy = queue.copy() is not Copy.NONE or last.subject.job.statement.copy_in
+        return last.is_synced() and ends_batch and not is_copy
 
     def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
         """The client's batch is left as it is, since it may be answered meanwhile."""
@@ -386,8 +428,7 @@ class Sender:
 
     def _note_statement(self, job: Job, injection: Injection) -> None:
         statement, budget, tally = job.statement, job.budget, self._context.tally
-        if statement.ends_transaction or statement.first_command() is Command.ROLLBACK_TO:
-            self._injector.note_undone()
+        self._injector.note_statement(job)
         if statement.tags is not None and statement.tags.problem is not None:
             tally.bad_tags += 1
         if budget is not None and not injection.limits[LOCK] and budget.has_lock_budget():

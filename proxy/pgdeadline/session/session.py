@@ -458,6 +458,8 @@ class Session:
         # Work ahead of a Terminate runs if a slot is free, but does not queue for one.
         if ending.takes_requests() and ending.client() is Client.LEAVING and admission.is_queued():
             ending.abandon(now)
+        if self._backend.is_pooled() and ending.takes_requests():
+            self._sender.mend_pooled(now)
         if ending.end() is None:
             admission.review(has_work(self._queue), now)
             self._presence.update(now)

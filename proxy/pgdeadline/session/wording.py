@@ -11,6 +11,7 @@ from pgdeadline.protocol.client_reader import MAX_TEXT
 from pgdeadline.protocol.prepared import MAX_NAMES
 from pgdeadline.session.blocker import Blocker
 from pgdeadline.session.job import Job
+from pgdeadline.session.limit_sql import as_budget
 from pgdeadline.session.waiting import Reason
 from pgdeadline.wire import errors
 from pgdeadline.wire.errors import Fields
@@ -172,14 +173,14 @@ def lock_timed_out(
         source = f"{budget.rule.lock_share:.0%} of {budget.source(started)}"
     if isinstance(budget, GivingWayBudget):
         fields[errors.HINT] = _GAVE_WAY
-    spent = f"the lock budget of {show_duration(limit / 1000)} from {source}"
+    spent = f"the lock budget of {show_duration(as_budget(limit))} from {source}"
     return _with_detail(fields, job, budget, f"{spent} ran out", blocker)
 
 
 def lock_retry(limit: int, attempt: int, attempts: int, pause: float) -> bytes:
     total = "" if attempts == NO_END else f" of {attempts}"
     return errors.notice(
-        f"pgdeadline: no lock within {show_duration(limit / 1000)}; "
+        f"pgdeadline: no lock within {show_duration(as_budget(limit))}; "
         f"attempt {attempt}{total} in {show_duration(pause)}"
     )
 

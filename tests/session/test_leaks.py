@@ -1,0 +1,88 @@
+"""What it costs to be sure that no function has kept a limit of ours, on a fake clock."""
+
+import pytest
+
+from pgdeadline.session.leaks import MAX_RUNNING
+from tests.session.model import EPOCH, TIMER
+from tests.session.rig import Rig
+from tests.support.wire import SYNC, extended
+
+WRITE = "/*timeout='{}'*/ INSERT INTO t SELECT work(1, {})"
+READ = "/*timeout='{}'*/ SELECT work(1, {})"
+
+
+def direct(**options):
+    rig = Rig(pid=4242, **options)
+    rig.wait(1)
+    rig.make_quick(READ.format("1s", 0))
+    rig.query(WRITE.format("1s", 0))
+    rig.server.texts.clear()
+    return rig
+
+
+def checks(rig):
+    return sum(text.startswith("SHOW") for text in rig.server.texts)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_statement_with_a_limit_needs_no_round_trip_to_get_all_of_it(saves):
+    rig = direct(saves=saves)
+    for timeout, takes in [("50ms", 0), ("5s", 2000)]:
+        assert not rig.query(WRITE.format(timeout, takes)).errors
+    assert checks(rig) == 0
+
+
+def test_statements_without_a_limit_are_checked_once_after_each_commit():
+    rig = direct()
+    for _ in range(3):
+        rig.query("SELECT work(1, 0)")
+    assert checks(rig) == 1
+    for sql in ("BEGIN", WRITE.format("1s", 0), "ROLLBACK", "SELECT work(1, 0)"):
+        rig.query(sql)
+    assert checks(rig) == 1
+
+
+def test_a_quick_read_goes_alone_only_if_a_leak_would_leave_it_its_budget():
+    rig = direct(saves=True)
+    rig.query(READ.format("1s", 0))
+    assert rig.server.texts == [READ.format("1s", 0)]
+    assert not rig.query(READ.format("2s", 1500)).errors
+
+
+def test_a_leak_does_not_loosen_the_sessions_own_limit():
+    rig = direct(saves=True, own=2000)
+    assert rig.query(WRITE.format("5s", 3000)).sqlstates == ["57014"]
+    assert rig.server.history[-1].limits[TIMER] == 2000
+
+
+def test_a_long_transaction_has_a_bounded_number_of_suspects():
+    rig = direct(saves=True, rule={"set_local": "always"})
+    rig.query(f"/*deadline='{EPOCH + 600}'*/ BEGIN")
+    for _ in range(MAX_RUNNING + 100):
+        rig.query("CREATE TABLE u AS SELECT work(1, 5)")
+    assert MAX_RUNNING <= len({work.limits[TIMER] for work in rig.server.history}) < MAX_RUNNING + 5
+    for sql in ("COMMIT", "SELECT work(1, 0)"):
+        rig.query(sql)
+    assert rig.server.history[-1].limits[TIMER] == 0 and not rig.replies.errors
+
+
+def test_behind_pgbouncer_the_mending_takes_no_second_turn_in_the_queue():
+    rig = Rig(pooled=True, pid=7, saves=True)
+    rig.query(WRITE.format("1s", 0))
+    rig.wait(1)
+    rig.queue_delay, turns = 0.2, len(rig.pooler.waits)
+    assert rig.ask(extended(WRITE.format("1s", 0)) + SYNC).kinds == "12nCZ"
+    assert rig.wait(1) == []
+    assert len(rig.pooler.waits) == turns + 1
+    assert rig.server.history[-1].limits[TIMER] > 0 == rig.server.session[TIMER]
+    assert not rig.server.searches
+
+
+def test_a_poolers_backend_keeps_a_default_that_was_tightened_since_it_was_read():
+    rig = Rig(pooled=True, pid=7, saves=True, own=9000)
+    rig.query(WRITE.format("1s", 0))
+    rig.wait(1)
+    rig.server.defaults[TIMER] = rig.server.session[TIMER] = 5000
+    rig.query(WRITE.format("1s", 0))
+    rig.wait(1)
+    assert rig.server.session[TIMER] == 5000
