@@ -86,3 +86,14 @@ def test_a_poolers_backend_keeps_a_default_that_was_tightened_since_it_was_read(
     rig.query(WRITE.format("1s", 0))
     rig.wait(1)
     assert rig.server.session[TIMER] == 5000
+
+
+@pytest.mark.parametrize(("event", "sqlstates"), [("shut_down", ["57P01"]), ("server_closed", [])])
+def test_an_unanswered_mending_leaves_no_outcome_unknown(event, sqlstates):
+    rig = Rig(pooled=True, pid=7)
+    rig.query(WRITE.format("1s", 0))
+    rig.chunk = 1
+    assert rig.ask(extended(WRITE.format("1s", 0)) + SYNC).kinds == "12nCZ"
+    assert rig.session.holdings() == 2  # the unnamed statement, and the mending
+    rig.report(getattr(rig.session, event))
+    assert rig.wait(1).sqlstates == sqlstates and rig.session.end() is not None

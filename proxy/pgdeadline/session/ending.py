@@ -10,7 +10,7 @@ from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.session import wording
 from pgdeadline.session.bulk_cancel import BulkCancel
 from pgdeadline.session.context import Backend, Context
-from pgdeadline.session.execution import Queue
+from pgdeadline.session.execution import Queue, has_work
 from pgdeadline.session.job import NO_JOB, Job
 from pgdeadline.session.outcomes import DISCONNECT, ERROR, TIMEOUT
 from pgdeadline.session.reporter import Reporter, due_time
@@ -134,7 +134,7 @@ class Ending:
     def shut_down(self, now: float) -> None:
         """The proxy is exiting, and cannot wait."""
         why = "the proxy was shut down while it was running"
-        idle = self._queue.is_empty() or self._bulk.is_running()
+        idle = not has_work(self._queue) or self._bulk.is_running()
         self._say(wording.SHUT_DOWN if idle else wording.unknown_outcome(why))
         self.abandon(now)
         if self._running().is_commit() and self._running().budget is not None:

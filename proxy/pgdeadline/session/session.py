@@ -177,7 +177,7 @@ class Session:
         self._server_closed = True
         if self._ending.end() is None and not self._stream.is_behind():  # its last words come first
             why = "the connection to the server was lost while it was running"
-            idle = self._queue.is_empty() or self._bulk.is_running()
+            idle = not has_work(self._queue) or self._bulk.is_running()
             self._ending.lose_server(b"" if idle else wording.unknown_outcome(why), now)
             self._review(now)
 
