@@ -443,3 +443,23 @@ def test_a_function_that_does_not_name_the_limit_is_mended(proxy, postgres, data
     with proxy.connect(database=database) as connection:
         connection.execute(TAG + f"SELECT again() AS c{next(_numbers)}")
         assert connection.execute("SHOW statement_timeout").fetchone() == ("0",)
+
+
+@pytest.mark.parametrize(
+    ("own", "change"),
+    [("0", "SET LOCAL statement_timeout = '1min'"), ("1min", timeout("5s") + "SELECT lift()")],
+    ids=["tightened", "lifted"],
+)
+def test_a_poolers_backend_never_gets_the_limit_of_an_earlier_transaction(
+    session_pooled, own, change
+):
+    _, client = session_pooled
+    client.run(SAVES_AND_RESTORES)
+    client.run(
+        "CREATE FUNCTION lift() RETURNS text RETURN set_config('statement_timeout', '0', true)"
+    )
+    client.run(f"SELECT choose('{own}')")
+    for sql in [TAG + "SELECT 1", "BEGIN", change, TAG + "SELECT 1", "COMMIT"]:
+        client.run(sql)
+    assert client.value(timeout("20s") + "SELECT patient(true)").endswith("ms")
+    assert client.value("SHOW statement_timeout") == own

@@ -48,7 +48,7 @@ class TimeoutInjector:
         self._has_searched = False  # the functions, for the request that is waiting
         self._leaks = Leaks()
         self._is_own_chosen = False  # the client has set one of them for the session
-        self._is_own_stale = False  # and they have not been shown since
+        self._is_own_stale = False  # they may have changed since a SHOW between transactions
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
@@ -220,7 +220,8 @@ class TimeoutInjector:
         columns = _columns(row, 2)
         self._unread_rows = max(0, self._unread_rows - 1)
         statement = self._own_value(STATEMENT, columns[0], kept)
-        self._own = self._leaks.read_row((statement, self._own_value(LOCK, columns[1], kept)))
+        own = self._leaks.read_row((statement, self._own_value(LOCK, columns[1], kept)))
+        self._note_own(own)
         self._leaks.note_replaced(given, self._own)
 
     def read_answer(self, purpose: Purpose, rows: tuple[bytes, ...]) -> None:
@@ -258,8 +259,15 @@ class TimeoutInjector:
             return False
         statement = self._own_value(STATEMENT, values[0], self._applied)
         lock = self._own_value(LOCK, values[1], self._applied)
-        self._own, self._is_own_stale = self._leaks.read_shown((statement, lock)), False
+        self._note_own(self._leaks.read_shown((statement, lock)))
+        if not self._state.in_transaction():
+            self._is_own_stale = False
         return True
+
+    def _note_own(self, own: Limits) -> None:
+        """A new value may end with its transaction, as that of SET LOCAL does."""
+        self._is_own_stale |= own != self._own
+        self._own = own
 
     def _pooled_mend(self) -> Sql | None:
         if not self._placement.may_mend_pooled():
