@@ -113,7 +113,7 @@ def compare_and_set(
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
-            values.append(as_shown(pick(which, restored)))
+            values.append(_as_shown(pick(which, restored)))
             if own is not None:
                 values.append(b"%d" % pick(which, own))
     for which in range(2):
@@ -216,10 +216,9 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
 
 
 def as_array(limits: list[int]) -> bytes:
+    return b"{%b}" % b",".join([_as_shown(limit) for limit in limits])
+
+
+def _as_shown(limit: int) -> bytes:
     """Ours are never round, so Postgres shows them in milliseconds."""
-    return b"{%b}" % b",".join([b"%dms" % limit for limit in limits])
-
-
-def as_shown(value: int) -> bytes:
-    """In the largest unit that divides it, as Postgres shows it."""
-    return next(b"%d%b" % (value // ms, unit) for unit, ms in _UNITS.items() if value % ms == 0)
+    return b"%dms" % limit
