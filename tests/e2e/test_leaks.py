@@ -463,3 +463,12 @@ def test_a_poolers_backend_never_gets_the_limit_of_an_earlier_transaction(
         client.run(sql)
     assert client.value(timeout("20s") + "SELECT patient(true)").endswith("ms")
     assert client.value("SHOW statement_timeout") == own
+
+
+def test_a_poolers_backend_is_mended_before_the_proxy_has_asked_about_set_config(session_pooled):
+    _, client = session_pooled
+    client.run(SAVES_AND_RESTORES)
+    client.run("BEGIN")
+    assert client.value(TAG + "SET LOCAL work_mem = '8MB'; SELECT patient(true)").endswith("ms")
+    client.run("COMMIT")
+    assert client.run(LIMITS) == [("0", "0")]

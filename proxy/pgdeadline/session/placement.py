@@ -46,12 +46,13 @@ class Placement:
         """Whether a limit of ours that a function has saved is sure to be taken out in time."""
         if not self._backend.is_pooled():
             return True
-        return self.may_mend_pooled() and self._backend.upstream.answers_reservations()
+        return self._method is Method.SET_CONFIG and self._backend.upstream.answers_reservations()
 
     def may_mend_pooled(self) -> bool:
         """PgBouncer keeps the backend until all that was sent is answered. PgCat would pass what
         follows a commit on to another backend, and Supavisor its answer to another client."""
-        return self._method is Method.SET_CONFIG and self._backend.upstream.may_be_pgbouncer()
+        may_call = self._method is Method.SET_CONFIG or self._method is Method.UNKNOWN
+        return may_call and self._backend.upstream.may_be_pgbouncer()
 
     def note_method(self, method: Method) -> None:
         self._method = method
