@@ -38,6 +38,12 @@ class Capacity:
     def slowdown(self) -> float:
         return exp(self._log_slowdown / self._weight) if self._samples >= _MIN_SAMPLES else 1.0
 
+    def slowdown_among(self, running: int) -> float:
+        """What it would be if so many ran, on a server that is already busy."""
+        if self._samples < _MIN_SAMPLES:
+            return 1.0
+        return running * exp((self._log_slowdown - self._log_running) / self._weight)
+
     def slowdown_with(self, log_slowdown: float, weight: float) -> float:
         """With those that still run. Alone they would always seem slow, as the quick have left."""
         return exp((self._log_slowdown + log_slowdown) / (self._weight + weight))

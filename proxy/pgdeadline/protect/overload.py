@@ -230,7 +230,11 @@ class Overload:
         took = max(history.recent, history.usual * self.slowdown()) or inf
         if inf > took > run.budget:
             return False  # to start would not save it
-        if_all_start = took * (1 + line.waiting / max(1, line.in_use))
+        # Its recent times lag behind while more are let in.
+        if_all_start = max(
+            took * (1 + line.waiting / max(1, line.in_use)),
+            history.usual * self._capacity.slowdown_among(line.in_use + line.waiting),
+        )
         least = _WORKERS_WAIT * run.budget
         return now - run.asked_at >= least and run.due - now < 2 * if_all_start + least
 
