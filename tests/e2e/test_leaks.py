@@ -145,6 +145,22 @@ def test_setting_another_timeout_hides_no_leak(client, name):
     assert client.run(LIMITS) == [("0", "0")]
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        ["SAVEPOINT a", "SET statement_timeout = '9s'", "ROLLBACK TO a"],
+        ["SET LOCAL statement_timeout = '9s'", timeout("20s") + "SELECT 1"],
+        ["SET LOCAL statement_timeout = 0", timeout("20s") + "SELECT 1"],
+    ],
+    ids=["undone", "tighter", "lifted"],
+)
+def test_a_limit_that_ends_with_the_transaction_hides_no_leak(client, between):
+    client.run("SET statement_timeout = '1min'")
+    for sql in ["BEGIN", TAG + new_query()(True), *between, "COMMIT"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("1min", "0")]
+
+
 def test_a_function_may_choose_another_value(client):
     client.run(TAG + f"SELECT tighten() AS c{next(_numbers)}")
     assert client.run(LIMITS) == [("7s", "3s")]
@@ -396,12 +412,25 @@ def session_pooled(postgres, database, servers, start_proxy, log_in):
     return pooler, log_in(start_proxy(pooler), database=database)
 
 
-def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(session_pooled):
-    """As a pooler's connect_query sets one. RESET would lose it."""
+def test_a_poolers_backend_gets_back_a_limit_that_was_set_unseen(session_pooled, send):
     _, client = session_pooled
-    client.run("SELECT choose('1min')")
     leak_a_budget(client)
-    assert client.value("SHOW statement_timeout") == "1min"
+    for own in ("1min", "1h", "0"):
+        client.run(f"SELECT choose('{own}')")
+        for _ in range(2):
+            assert not send(client, timeout("20s") + "SELECT patient(true)").errors
+            assert client.value("SHOW statement_timeout") == own
+
+
+def test_a_copy_leaves_pgbouncers_backend_no_leak(pooled_app, send):
+    client, *witnesses = pooled_app
+    client.run(BECOMES_A_SAVER)
+    for script in (["{}"], ["BEGIN", "{}", "COMMIT"], ["{}"]):
+        for sql in script:
+            assert not send(
+                client, sql.format(TAG + "COPY (SELECT patient(true)) TO STDOUT")
+            ).errors
+        assert on_both_backends(*witnesses, "SHOW statement_timeout") == ["0", "0"]
 
 
 def test_a_function_behind_a_pooler_may_choose_the_value_of_a_budget(session_pooled):

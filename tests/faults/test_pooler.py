@@ -43,7 +43,7 @@ def test_nothing_leaks_to_the_next_client(pooled, pooler, log_in, ask):
         # PgBouncer keeps the text that mends a leak in its own cache, under a name of its own.
         prepared = neighbour.run("SELECT name, statement FROM pg_prepared_statements")
         assert len(prepared) <= 1
-        assert all(name.startswith("PGBOUNCER") and "<>ALL(" in text for name, text in prepared)
+        assert all(name.startswith("PGBOUNCER") and "=ANY(" in text for name, text in prepared)
         assert ask(other, timeout("5s") + LIMITS).rows != [("0", "0")]
 
 

@@ -33,15 +33,14 @@ COLUMN = re.compile(
     r"(?:set_config\('(\w+\.\w+)',)?(?:"
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
     r"THEN set_config\('\2',(?:'(\d+)'|current_setting\('([\w.]+)'\)),true\) ELSE .*? END"
-    r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
-    r"(?: AND current_setting\('\6'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
-    r"ELSE set_config\('\6','(\d+)ms',true\) END"
+    r"|CASE WHEN (?:current_setting\('\w+'\)<>ALL\('\{([\w,]*)\}'\)OR )?"
+    r"nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
+    r"(?: AND current_setting\('\7'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
+    r"ELSE set_config\('\7','(\d+)ms',true\) END"
     r"|current_setting\('(\w+)'\)|NULL)"
 )
 MEND = re.compile(
-    r"CASE WHEN current_setting\('(\w+)'\)<>ALL\('\{(.*?)\}'\)THEN NULL"
-    r" WHEN nullif\(set_config\('\1',NULL,false\),'0'\)::interval<='(\d+)ms' THEN ''"
-    r" ELSE set_config\('\1','(\d+)ms',false\) END"
+    r"CASE WHEN current_setting\('(\w+)'\)=ANY\('\{(.*?)\}'\)THEN set_config\('\1','(\d+)',false\)"
 )
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
@@ -502,12 +501,11 @@ class Postgres:
         is_last = page + 1 == FIRST_OID + len(self.pages)
         return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
 
-    def _mend(self, name, leaks, bound, own):
+    def _mend(self, name, leaks, own):
         if self._show(name) not in leaks.split(","):
             return None
-        default = self.defaults[name]
         self.local.pop(name, None)
-        self.session[name] = default if 0 < default <= int(bound) else int(own)
+        self.session[name] = int(own)
         return self._show(name)
 
     def _select(self, sql):
@@ -525,9 +523,11 @@ class Postgres:
             return [self._mend(*each) for each in MEND.findall(sql)]
         values = []
         for column in COLUMN.findall(sql):
-            copy, restored, ours, own, source, compared, bound, leaks, new, read = column
+            copy, restored, ours, own, source, expected, compared, bound, leaks, new, read = column
             if restored and self._show(restored) == ours:
                 self._give(restored, self.local[source] if source else int(own))
+            elif expected and self._show(compared) not in expected.split(","):
+                pass
             elif compared and (
                 not 0 < self.setting(compared) <= int(bound)
                 or self._show(compared) in leaks.split(",")

@@ -78,14 +78,17 @@ def test_behind_pgbouncer_the_mending_takes_no_second_turn_in_the_queue():
     assert not rig.server.searches
 
 
-def test_a_poolers_backend_keeps_a_default_that_was_tightened_since_it_was_read():
+@pytest.mark.parametrize("own", [0, 5000, 60_000])
+def test_a_poolers_backend_keeps_a_limit_that_has_changed_since_it_was_read(own):
     rig = Rig(pooled=True, pid=7, saves=True, own=9000)
     rig.query(WRITE.format("1s", 0))
     rig.wait(1)
-    rig.server.defaults[TIMER] = rig.server.session[TIMER] = 5000
-    rig.query(WRITE.format("1s", 0))
-    rig.wait(1)
-    assert rig.server.session[TIMER] == 5000
+    rig.server.session[TIMER] = own
+    for _ in range(2):
+        rig.query(WRITE.format("1s", 0))
+        rig.wait(1)
+        assert rig.server.session[TIMER] == own
+    assert rig.server.history[-1].limits[TIMER] < 1002
 
 
 @pytest.mark.parametrize(("event", "sqlstates"), [("shut_down", ["57P01"]), ("server_closed", [])])

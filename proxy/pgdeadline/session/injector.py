@@ -29,7 +29,7 @@ from pgdeadline.session.limit_sql import (
     recognisable,
 )
 from pgdeadline.session.placement import Method, Placement
-from pgdeadline.sql.statement import Command, SetLocal, Value
+from pgdeadline.sql.statement import Command, SetLocal
 from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
@@ -47,7 +47,6 @@ class TimeoutInjector:
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
         self._has_searched = False  # the functions, for the request that is waiting
         self._leaks = Leaks()
-        self._is_own_chosen = False  # the client has set one of them for the session
         self._is_own_stale = False  # they may have changed since a SHOW between transactions
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
@@ -129,8 +128,7 @@ class TimeoutInjector:
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
-            # A pooler's backend is mended in the same write, so before the row has come.
-            if self._is_own_stale and placement.may_mend_pooled() and not state.in_transaction():
+            if self._is_own_stale and self._mends_before_row() and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
             injection.extends = is_lone_query and not wraps
@@ -170,8 +168,7 @@ class TimeoutInjector:
             self._application_name = injection.application_name or self._application_name
             if injection.covers:
                 self._leaks.note_covered(True)
-            if injection.sql is not None:
-                self._leaks.note_given(injection.limits, self._own)
+            self._leaks.note_given(injection.new, self._own, injection.is_sure)
             if injection.compares:
                 self._unread_rows += 1
                 self._has_snapshot = True
@@ -191,12 +188,11 @@ class TimeoutInjector:
             self.note_undone()
         if statement.is_only(Command.ROLLBACK):
             self._leaks.note_rollback()
-        elif statement.timeout_set is Value.OTHER:
-            self._leaks.note_timeout_chosen()
-        if statement.timeout_set is not None or (
+        elif statement.timeout_set is not None or (
             statement.set_local is SetLocal.NEVER and limit_sql.NAMES[LOCK] in job.text.lower()
         ):
-            self._is_own_chosen = self._is_own_stale = True
+            self._leaks.note_choice(job.text)
+            self._is_own_stale = True
 
     def note_finished(self, job: Job) -> None:
         if job.statement.changes_schema:
@@ -269,10 +265,14 @@ class TimeoutInjector:
         self._is_own_stale |= own != self._own
         self._own = own
 
+    def _mends_before_row(self) -> bool:
+        """Then a limit may replace only the one that the mending would put back."""
+        return not self._state.in_block() and self._placement.may_mend_pooled()
+
     def _pooled_mend(self) -> Sql | None:
         if not self._placement.may_mend_pooled():
             return None
-        return mend_sql.mend_if_leaked(self._leaks.suspects(), self._is_own_chosen)
+        return mend_sql.mend_if_leaked(self._leaks.suspects())
 
     def _goes_unchecked(self, job: Job, left: float) -> bool:
         """A leak could not stop it, nor could it hide one. Or there is no room for a check."""
@@ -385,11 +385,23 @@ class TimeoutInjector:
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
         # With `save` a leak would be saved as the session's.
-        may_cover = self._leaks.has_unchecked() and not save
+        may_cover = self._leaks.has_unchecked() and not (save or self._mends_before_row())
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers = leaks is not None
+        injection.new, injection.is_sure = self._leaks.new_among(wanted), self._mends_before_row()
+        expected = (
+            self._own,
+            (kept[STATEMENT] or self._own[STATEMENT], kept[LOCK] or self._own[LOCK]),
+        )
         injection.sql = limit_sql.compare_and_set(
-            wanted, restored, own, name, begin, save, leaks or []
+            wanted,
+            restored,
+            own,
+            name,
+            begin,
+            save,
+            leaks or [],
+            expected if injection.is_sure else None,
         )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
@@ -403,7 +415,11 @@ class TimeoutInjector:
         )
         injection = Injection()
         injection.sql = limit_sql.set_local(values, shown, begin)
-        injection.limits = wanted
+        injection.limits, injection.new, injection.is_sure = (
+            wanted,
+            self._leaks.new_among(wanted),
+            True,
+        )
         injection.wraps = bool(begin) and injection.sql is not None
         return injection
 

@@ -68,9 +68,19 @@ class Leaks:
                 tighter.append(suspect)
         return tighter
 
-    def note_given(self, limits: Limits, own: Limits) -> None:
+    def new_among(self, limits: Limits) -> Limits:
+        """Without those that this transaction has had, and whose own limits are known."""
+        if not self._running:
+            return limits
+        return (
+            0 if (STATEMENT, limits[STATEMENT]) in self._running else limits[STATEMENT],
+            0 if (LOCK, limits[LOCK]) in self._running else limits[LOCK],
+        )
+
+    def note_given(self, limits: Limits, own: Limits, is_sure: bool) -> None:
+        """`is_sure`: they can replace nothing but `own`."""
         for which in range(2):
-            if pick(which, limits):
+            if is_tighter(which, limits, own) or (pick(which, limits) and not is_sure):
                 self._running[which, pick(which, limits)] = pick(which, own)
 
     def note_replaced(self, limits: Limits, own: Limits) -> None:
@@ -89,9 +99,9 @@ class Leaks:
         self._unchecked.clear()
         self._awaits_row, self._is_confirmed = awaits_row, False
 
-    def note_timeout_chosen(self) -> None:
-        """By the client, whose value stays even if it equals ours."""
-        self._running = {each: own for each, own in self._running.items() if each[0] == LOCK}
+    def note_choice(self, text: bytes) -> None:
+        """The client sets a limit for the session, which stays even if it spells out ours."""
+        self._running = {k: own for k, own in self._running.items() if b"%d" % k[1] not in text}
 
     def note_rollback(self) -> None:
         self._running.clear()

@@ -80,6 +80,7 @@ _SET: Final = 2
 _SAVE: Final = 4
 _RECALL: Final = 8  # it restores the value that was saved
 _OVERRIDE: Final = 16  # it also replaces a tighter limit, if that is a leak
+_EXPECT: Final = 32  # it sets nothing unless it finds what was expected
 _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 
@@ -99,9 +100,10 @@ def compare_and_set(
     begin: tuple[bytes, ...],
     save: bool,
     leaks: list[tuple[int, int]],
+    expected: tuple[Limits, Limits] | None,
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter, or what
-    would give way only to one of `leaks`.
+    would give way only to one of `leaks`. With `expected`, only in place of one of those.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
@@ -119,6 +121,9 @@ def compare_and_set(
     for which in range(2):
         if pick(which, wanted):
             value = b"%dms" % pick(which, wanted)
+            if expected is not None:
+                actions[which] |= _EXPECT
+                values.append(as_array([pick(which, expected[0]), pick(which, expected[1])]))
             values.append(value)
             if leaks and (ours := [each[1] for each in leaks if each[0] == which]):
                 actions[which] |= _OVERRIDE
@@ -206,9 +211,10 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
         reads.append(b"%b%b',%b,true)" % (_SAVES, name, read) if action & _SAVE else read)
         if action & _SET:
             no_leak = b" AND %b<>ALL(%%b)" % current if action & _OVERRIDE else b""
+            is_other = b"%b<>ALL(%%b)OR " % current if action & _EXPECT else b""
             sets.append(
-                b"CASE WHEN nullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
-                % (current, no_leak, set_config)
+                b"CASE WHEN %bnullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
+                % (is_other, current, no_leak, set_config)
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
@@ -220,5 +226,8 @@ def as_array(limits: list[int]) -> bytes:
 
 
 def _as_shown(limit: int) -> bytes:
-    """Ours are never round, so Postgres shows them in milliseconds."""
-    return b"%dms" % limit
+    """In the largest unit that divides it, as Postgres shows it."""
+    if limit % 1000:
+        return b"%dms" % limit
+    shown = (b"%d%b" % (limit // ms, unit) for unit, ms in _UNITS.items() if limit % ms == 0)
+    return next(shown) if limit else b"0"

@@ -46,7 +46,8 @@ class Placement:
         """Whether a limit of ours that a function has saved is sure to be taken out in time."""
         if not self._backend.is_pooled():
             return True
-        return self._method is Method.SET_CONFIG and self._backend.upstream.answers_reservations()
+        is_pgbouncer = self.may_mend_pooled() and self._backend.upstream.is_known_to_honour_flush()
+        return is_pgbouncer and self._method is Method.SET_CONFIG
 
     def may_mend_pooled(self) -> bool:
         """PgBouncer keeps the backend until all that was sent is answered. PgCat would pass what
@@ -76,6 +77,8 @@ class Placement:
             # After an unsynced Execute, Postgres 18 does not commit a Query. We would.
             plain = not state.has_executed() and statement.in_block_after is None
             return plain and (self.may_wrap(job) or self._may_extend(job))
+        if statement.copies and self.may_mend_pooled():
+            return False  # nothing can follow it in the same write
         # An extension's DDL may refuse our transaction, and then we must be able to send it again.
         whole = request.binds is not None
         return (

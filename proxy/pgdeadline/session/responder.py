@@ -197,7 +197,7 @@ class Responder:
         if kind == DATA_ROW:
             if purpose is Purpose.SET_LIMITS:
                 injection = execution.injection
-                self._injector.read_limits(injection.kept, injection.limits, stream.message())
+                self._injector.read_limits(injection.kept, injection.new, stream.message())
             elif purpose is Purpose.CATCH_LATE_TIMER:
                 self._injector.read_limits(NO_LIMITS, NO_LIMITS, stream.message())
             elif len(execution.own_rows) < _MAX_OWN_ROWS:

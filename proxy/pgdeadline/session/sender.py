@@ -10,7 +10,6 @@ from pgdeadline.protocol import extended_query, own_sql
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import Prepared, PreparedNames
-from pgdeadline.protocol.reply_queue import Copy
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
@@ -76,7 +75,7 @@ class Sender:
         self._aborted = aborted
         self._idle = idle
         self._reporter = reporter
-        self._commit_in_flight = False
+        self._commit_in_flight = self._copy_in_flight = False
         # Behind a pooler, the last unnamed statement that came without its Bind, and its Parse.
         self._unnamed: Prepared | None = None
         self._unnamed_parse = b""
@@ -91,6 +90,9 @@ class Sender:
         queue, state, request = self._queue, self._state, job.request
         self._reservation.end()
         self._commit_in_flight = job.is_commit() or self.may_be_committing()
+        self._copy_in_flight = job.statement.copies or (
+            self._copy_in_flight and not queue.is_empty()
+        )
         execution = self._execution(job, injection, now)
         has_own = request.executes and not job.starts_by_ending_transaction()
         execution.transaction = job.transaction if has_own else self._budgets.transaction()
@@ -353,8 +355,8 @@ class Sender:
             return True
         # Within a batch a Query may be skipped, and Postgres 18 does not commit it.
         ends_batch = last.kinds.endswith(b"S") or not last.subject.was_in_batch
-        is_copy = queue.copy() is not Copy.NONE or last.subject.job.statement.copy_in
-        return last.is_synced() and ends_batch and not is_copy
+        # After a COPY, PgBouncer before 1.22 forgets how many answers are still to come.
+        return last.is_synced() and ends_batch and not self._copy_in_flight
 
     def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
         """The client's batch is left as it is, since it may be answered meanwhile."""
