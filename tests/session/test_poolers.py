@@ -237,3 +237,13 @@ def test_without_flush_a_first_block_does_not_spend_its_budget_waiting_for_our_s
         rig.query(TIMED + WRITE)
     steps = [extended(TIMED + sql) for sql in ("BEGIN", WRITE, "COMMIT")]
     assert rig.ask(b"".join(steps) + SYNC).commands == ["BEGIN", "INSERT 0 1", "COMMIT"]
+
+
+def test_a_flush_behind_a_sync_does_not_reach_the_pooler():
+    """As psycopg ends a pipeline. No ReadyForQuery would follow to give the backend back."""
+    rig = Rig(pooled=True)
+    rig.ask(extended(TIMED + WRITE) + SYNC)
+    rig.wait(1)
+    rig.to_server.clear()
+    assert rig.ask(SYNC + FLUSH).kinds == "Z"
+    assert rig.to_server == SYNC

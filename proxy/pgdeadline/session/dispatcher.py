@@ -141,7 +141,9 @@ class Dispatcher:
         elif self._state.is_skipping():
             return self._skip(request, data, now)
         elif type is RequestType.FLUSH:
-            queue.send_flush()
+            # Outside a batch it does nothing, yet an older PgBouncer ties up a backend for it.
+            if self._state.is_batch_open() or not self._backend.is_pooled():
+                queue.send_flush()
         elif type is RequestType.SYNC and self._may_add_sync():
             self._sender.add_sync()
         else:
