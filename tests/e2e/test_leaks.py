@@ -501,3 +501,45 @@ def test_a_poolers_backend_is_mended_before_the_proxy_has_asked_about_set_config
     assert client.value(TAG + "SET LOCAL work_mem = '8MB'; SELECT patient(true)").endswith("ms")
     client.run("COMMIT")
     assert client.run(LIMITS) == [("0", "0")]
+
+
+@pytest.mark.parametrize(("before", "chosen"), [("0", "1min"), ("1min", "0")])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_limit_that_is_set_between_two_equal_budgets_is_kept(
+    request, proxy, database, log_in, pooled, before, chosen
+):
+    client = (
+        request.getfixturevalue("session_pooled")[1] if pooled else log_in(proxy, database=database)
+    )
+    leak_a_budget(client)
+    client.run(f"SET statement_timeout = '{before}'")
+    for sql in ["BEGIN", TAG + "SELECT 1", f"SET statement_timeout = '{chosen}'"]:
+        client.run(sql)
+    assert client.value(TAG + "SELECT patient(true)").endswith("ms")
+    client.run("COMMIT")
+    assert client.value("SHOW statement_timeout") == chosen
+
+
+@pytest.mark.parametrize("between", ["SAVEPOINT a", "SET LOCAL lock_timeout = '1s'"])
+def test_a_tag_that_spells_out_our_limit_hides_no_leak(client, between):
+    tag = "/*timeout='8765ms',lock_timeout='9s'*/ "
+    client.run(tag + new_query()(False))
+    client.run("BEGIN")
+    for sql in [new_query()(True), between, "COMMIT"]:
+        client.run(tag + sql)
+    assert client.run(LIMITS) == [("0", "0")]
+
+
+def test_a_string_that_ends_its_block_leaves_a_poolers_backend_its_own_limit(session_pooled):
+    _, client = session_pooled
+    leak_a_budget(client)
+    for sql in ["SET statement_timeout = '1min'", "BEGIN", TAG + "SELECT patient(true); COMMIT"]:
+        client.run(sql)
+    assert client.value("SHOW statement_timeout") == "1min"
+
+
+def test_a_limit_that_is_set_and_later_lifted_for_the_transaction_is_kept(client):
+    choose, lift = "SET statement_timeout = '1min'", "SET LOCAL statement_timeout = 0"
+    for sql in ["BEGIN", choose, TAG + new_query()(True), lift, TAG + "SELECT 1", "COMMIT"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [("1min", "0")]

@@ -3,6 +3,7 @@
 import pytest
 
 from pgdeadline.session.leaks import MAX_RUNNING
+from pgdeadline.session.savers import FIRST_OID
 from tests.session.model import EPOCH, TIMER
 from tests.session.rig import Rig
 from tests.support.wire import SYNC, extended
@@ -100,3 +101,11 @@ def test_an_unanswered_mending_leaves_no_outcome_unknown(event, sqlstates):
     assert rig.session.holdings() == 2  # the unnamed statement, and the mending
     rig.report(getattr(rig.session, event))
     assert rig.wait(1).sqlstates == sqlstates and rig.session.end() is not None
+
+
+def test_a_saver_that_was_found_before_pgbouncer_was_known_costs_no_later_session_its_limits():
+    rig = Rig(pooled=True, pid=7, saves=True)
+    rig.traits.account("app", "app").savers.note_page(FIRST_OID, b"patient", 0)
+    rig.query(WRITE.format("1s", 0))
+    rig.wait(1)
+    assert rig.server.history[-1].limits[TIMER] > 0 == rig.server.session[TIMER]

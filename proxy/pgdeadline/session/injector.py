@@ -8,6 +8,7 @@ Our timer covers every statement as well. So a query that has always been quick 
 transaction a slightly looser limit that is in force stays, and a read in autocommit gets none.
 """
 
+import re
 from math import inf
 from typing import Final
 
@@ -36,6 +37,7 @@ from pgdeadline.wire.framing import ProtocolError
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
 _CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
 _BARE: Final = (Command.BEGIN, Command.COMMIT, Command.ROLLBACK)
+_COMMENT: Final = re.compile(rb"/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
 class TimeoutInjector:
@@ -128,9 +130,11 @@ class TimeoutInjector:
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
-            if self._is_own_stale and self._mends_before_row() and not state.in_transaction():
+            is_sure = self._mends_before_row(job)
+            if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
-            injection = self._compare_and_set(wanted, name, begin, self._may_go_unanswered(job))
+            save = self._may_go_unanswered(job)
+            injection = self._compare_and_set(wanted, name, begin, save, is_sure)
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif method is Method.NONE or not (state.in_block() or wraps):
@@ -153,7 +157,7 @@ class TimeoutInjector:
         """Takes our limits out at once, where that needs no question first."""
         may_select = self._placement.method() is Method.SET_CONFIG and self._has_snapshot
         if may_select and self.has_limits_in_force():
-            return self._compare_and_set(NO_LIMITS, b"", (), False)
+            return self._compare_and_set(NO_LIMITS, b"", (), False, False)
         return NO_INJECTION
 
     def note_sent(self, injection: Injection) -> None:
@@ -191,7 +195,8 @@ class TimeoutInjector:
         elif statement.timeout_set is not None or (
             statement.set_local is SetLocal.NEVER and limit_sql.NAMES[LOCK] in job.text.lower()
         ):
-            self._leaks.note_choice(job.text)
+            text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
+            self._leaks.note_choice(text, statement.timeout_set is not None)
             self._is_own_stale = True
 
     def note_finished(self, job: Job) -> None:
@@ -264,10 +269,12 @@ class TimeoutInjector:
         """A new value may end with its transaction, as that of SET LOCAL does."""
         self._is_own_stale |= own != self._own
         self._own = own
+        self._leaks.note_own(own, self._applied)
 
-    def _mends_before_row(self) -> bool:
+    def _mends_before_row(self, job: Job) -> bool:
         """Then a limit may replace only the one that the mending would put back."""
-        return not self._state.in_block() and self._placement.may_mend_pooled()
+        may_commit = job.statement.ends_transaction or not self._state.in_block()
+        return may_commit and self._placement.may_mend_pooled()
 
     def _pooled_mend(self) -> Sql | None:
         if not self._placement.may_mend_pooled():
@@ -301,7 +308,9 @@ class TimeoutInjector:
         suspends = job.request.row_limit and not job.request.synced
         savers = self._backend.account.savers
         may_leak = savers.has_any() or (self._has_searched and not savers.has_verdict())
-        is_unsafe = suspends or (may_leak and not self._placement.can_mend())
+        # Only a session that wants a limit asks about set_config, and learns that it can mend.
+        will_ask = self._placement.method() is Method.UNKNOWN and self._may_select(job)
+        is_unsafe = suspends or (may_leak and not (will_ask or self._placement.can_mend()))
         limit = 0 if is_unsafe else milliseconds(left)
         wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
         return limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
@@ -371,7 +380,7 @@ class TimeoutInjector:
         return injection
 
     def _compare_and_set(
-        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool
+        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool, is_sure: bool
     ) -> Injection:
         applied = self._applied
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
@@ -385,10 +394,10 @@ class TimeoutInjector:
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         injection = Injection()
         # With `save` a leak would be saved as the session's.
-        may_cover = self._leaks.has_unchecked() and not (save or self._mends_before_row())
+        may_cover = self._leaks.has_unchecked() and not (save or is_sure)
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers = leaks is not None
-        injection.new, injection.is_sure = self._leaks.new_among(wanted), self._mends_before_row()
+        injection.new, injection.is_sure = self._leaks.new_among(wanted), is_sure
         expected = (
             self._own,
             (kept[STATEMENT] or self._own[STATEMENT], kept[LOCK] or self._own[LOCK]),

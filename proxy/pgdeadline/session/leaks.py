@@ -32,6 +32,7 @@ class Leaks:
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
+        self._is_chosen = False  # the client has set statement_timeout since our last limit
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._is_confirmed = False  # all that are unchecked have leaked
 
@@ -99,14 +100,24 @@ class Leaks:
         self._unchecked.clear()
         self._awaits_row, self._is_confirmed = awaits_row, False
 
-    def note_choice(self, text: bytes) -> None:
+    def note_choice(self, text: bytes, of_timeout: bool) -> None:
         """The client sets a limit for the session, which stays even if it spells out ours."""
         self._running = {k: own for k, own in self._running.items() if b"%d" % k[1] not in text}
+        self._is_chosen |= of_timeout
+
+    def note_own(self, own: Limits, applied: Limits) -> None:
+        """A choice overwrites what has leaked before it, so a leak can only have replaced that."""
+        if self._is_chosen:
+            for suspect in self._running:
+                if suspect[0] == STATEMENT:
+                    self._running[suspect] = own[STATEMENT]
+            self._is_chosen = not applied[STATEMENT]  # ours can leak again from here on
 
     def note_rollback(self) -> None:
         self._running.clear()
 
     def note_transaction_end(self) -> None:
+        self._is_chosen = False
         if self._running or self._covered:
             self._unchecked.update(self._covered)
             self._unchecked.update(self._running)
