@@ -210,7 +210,7 @@ class Overload:
         waiters = self._line.waiters()
         helps = now - since < _ONSET / 2 or self._capacity.has_helped()
         self._crowd.look(waiters, self._holders, helps, now)
-        spares_workers = self._crowd.is_workers(now) and not self._is_turning_away(now)
+        spares_workers = self._crowd.may_be_workers(now) and not self._is_turning_away(now)
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
