@@ -1,4 +1,4 @@
-"""A batch whose statements fit their budgets is never refused, however it is run."""
+"""A batch whose statements fit their budgets is neither refused nor made late."""
 
 from random import Random
 
@@ -44,10 +44,19 @@ def varied_batch(seed, has_own_connections):
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("has_own_connections", [True, False])
-def test_no_batch_is_refused(seed, has_own_connections):
+def test_no_batch_is_refused_or_stopped(seed, has_own_connections):
     world = varied_batch(seed, has_own_connections)
-    assert world.held_back() == {}, world.story()
+    assert {outcome for _, outcome in world.outcomes()} == {"ok"}, world.story()
     assert world.work_done("batch", START + 3, END - 1, within=2 * world.budget) >= 0.8
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_workers_that_take_seconds_to_start_are_not_made_late(seed):
+    """Their number grows as that of users would, while another replica takes what they leave."""
+    world = World(seed, replicas=2)
+    app = innocents(world, world.app(150, "per request"))
+    threads(world, app, 64, lambda: Sql(f"SELECT batch {world.random.randrange(4)}", 0.017), 0.0375)
+    assert {outcome for _, outcome in world.run(END).outcomes()} == {"ok"}, world.story()
 
 
 def test_a_batch_with_time_to_spare_still_makes_way_for_another_login():
