@@ -174,7 +174,7 @@ class Finisher:
             or execution.ended_transaction
             or (failed and not state.in_block())
         ):
-            self._injector.note_transaction_end(not failed or job.statement.commits_midway)
+            self._injector.mender.note_transaction_end(not failed or job.statement.commits_midway)
         if failed and execution.own_purpose is None:
             if not execution.readies and execution.retry is None:
                 state.note_refused_batch()

@@ -8,15 +8,13 @@ Our timer covers every statement as well. So a query that has always been quick 
 transaction a slightly looser limit that is in force stays, and a read in autocommit gets none.
 """
 
-import re
 from math import inf
 from typing import Final
 
 from pgdeadline.policy.budget import Budget
-from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
-from pgdeadline.session import limit_sql, mend_sql
+from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
@@ -29,6 +27,7 @@ from pgdeadline.session.limit_sql import (
     milliseconds,
     recognisable,
 )
+from pgdeadline.session.mender import Mender
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Command, SetLocal
 from pgdeadline.wire import quick
@@ -36,8 +35,6 @@ from pgdeadline.wire.framing import ProtocolError
 
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
 _CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
-_BARE: Final = (Command.BEGIN, Command.COMMIT, Command.ROLLBACK)
-_COMMENT: Final = re.compile(rb"/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
 class TimeoutInjector:
@@ -49,7 +46,8 @@ class TimeoutInjector:
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
         self._has_searched = False  # the functions, for the request that is waiting
         self._leaks = Leaks()
-        self._is_own_stale = False  # they may have changed since a SHOW between transactions
+        self.mender: Final = Mender(state, backend, self._placement, self._leaks)
+        self._is_own_stale = False  # between transactions they may be others
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
@@ -59,9 +57,6 @@ class TimeoutInjector:
 
     def has_limits_in_force(self) -> bool:
         return self._applied != NO_LIMITS
-
-    def may_have_leaked(self) -> bool:
-        return self._leaks.has_suspects()
 
     def is_ours(self, which: int, limits: Limits) -> bool:
         """Whether the STATEMENT or LOCK limit that we asked for is stricter than the session's."""
@@ -83,17 +78,9 @@ class TimeoutInjector:
     def plan(self, job: Job, left: float, set_limits: bool) -> Injection:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
         injection = self._plan_limits(job, left, set_limits)
-        if not self._leaks.has_unchecked() or injection.covers:
+        if injection.covers or injection.purpose is not Purpose.SET_LIMITS:
             return injection
-        if injection.purpose is not Purpose.SET_LIMITS or self._goes_unchecked(job, left):
-            return injection
-        if self._backend.is_pooled() and not self._state.in_block():
-            sql = self._pooled_mend()
-            return injection if sql is None else question(sql, Purpose.MEND_POOLED)
-        leaked = self._leaks.confirmed()
-        if leaked is not None:
-            return question(mend_sql.mend(leaked), Purpose.MEND_LEAK)
-        return question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
+        return self.mender.plan(job, left) or injection
 
     def _plan_limits(self, job: Job, left: float, set_limits: bool) -> Injection:
         state, statement, budget = self._state, job.statement, job.budget
@@ -130,7 +117,7 @@ class TimeoutInjector:
         wraps = is_lone_query and placement.may_wrap(job)
         begin = limit_sql.begin_wrapper(job.request.text_size) if wraps else ()
         if self._may_select(job) and method is Method.SET_CONFIG:
-            is_sure = self._mends_before_row(job)
+            is_sure = self.mender.mends_before_row(job)
             if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             save = self._may_go_unanswered(job)
@@ -177,14 +164,6 @@ class TimeoutInjector:
                 self._unread_rows += 1
                 self._has_snapshot = True
 
-    def take_pooled_mend(self) -> Sql | None:
-        """To be sent right behind what ends the transaction."""
-        if not (self._backend.is_pooled() and self._leaks.has_suspects()):
-            return None
-        sql = self._pooled_mend()
-        self._leaks.forget()
-        return sql
-
     def note_statement(self, job: Job) -> None:
         """It has been sent."""
         statement = job.statement
@@ -195,18 +174,12 @@ class TimeoutInjector:
         elif statement.timeout_set is not None or (
             statement.set_local is SetLocal.NEVER and limit_sql.NAMES[LOCK] in job.text.lower()
         ):
-            text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
-            self._leaks.note_choice(text, statement.timeout_set is not None)
+            self.mender.note_choice(job)
             self._is_own_stale = True
 
     def note_finished(self, job: Job) -> None:
         if job.statement.changes_schema:
             self._backend.account.savers.note_ddl()
-
-    def note_transaction_end(self, may_have_committed: bool) -> None:
-        if not may_have_committed:
-            self._leaks.note_rollback()
-        self._leaks.note_transaction_end()
 
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
@@ -261,38 +234,14 @@ class TimeoutInjector:
         statement = self._own_value(STATEMENT, values[0], self._applied)
         lock = self._own_value(LOCK, values[1], self._applied)
         self._note_own(self._leaks.read_shown((statement, lock)))
-        if not self._state.in_transaction():
-            self._is_own_stale = False
+        self._is_own_stale &= self._state.in_transaction()
         return True
 
     def _note_own(self, own: Limits) -> None:
         """A new value may end with its transaction, as that of SET LOCAL does."""
-        self._is_own_stale |= own != self._own
+        self._is_own_stale |= own != self._own and self._state.in_transaction()
         self._own = own
         self._leaks.note_own(own, self._applied)
-
-    def _mends_before_row(self, job: Job) -> bool:
-        """Then a limit may replace only the one that the mending would put back."""
-        may_commit = job.statement.ends_transaction or not self._state.in_block()
-        return may_commit and self._placement.may_mend_pooled()
-
-    def _pooled_mend(self) -> Sql | None:
-        if not self._placement.may_mend_pooled():
-            return None
-        return mend_sql.mend_if_leaked(self._leaks.suspects())
-
-    def _goes_unchecked(self, job: Job, left: float) -> bool:
-        """A leak could not stop it, nor could it hide one. Or there is no room for a check."""
-        state, statement = self._state, job.statement
-        is_alone = job.request.synced and not state.in_transaction()
-        is_plain = is_alone and statement.set_local is SetLocal.ANYWHERE
-        if is_plain and self._leaks.cannot_stop(left):
-            return True
-        if statement is NO_STATEMENT or state.block() is Block.FAILED:
-            return True
-        is_bare = len(statement.commands) == 1 and statement.first_command() in _BARE
-        # On Postgres 18 a check within a batch would make a block of it.
-        return (is_bare and job.request.executes) or not state.is_sync_harmless()
 
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
         if shown is None:
@@ -398,19 +347,9 @@ class TimeoutInjector:
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers = leaks is not None
         injection.new, injection.is_sure = self._leaks.new_among(wanted), is_sure
-        expected = (
-            self._own,
-            (kept[STATEMENT] or self._own[STATEMENT], kept[LOCK] or self._own[LOCK]),
-        )
+        expected = (self._own, kept) if is_sure else None
         injection.sql = limit_sql.compare_and_set(
-            wanted,
-            restored,
-            own,
-            name,
-            begin,
-            save,
-            leaks or [],
-            expected if injection.is_sure else None,
+            wanted, restored, own, name, begin, save, leaks or [], expected
         )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
@@ -424,11 +363,8 @@ class TimeoutInjector:
         )
         injection = Injection()
         injection.sql = limit_sql.set_local(values, shown, begin)
-        injection.limits, injection.new, injection.is_sure = (
-            wanted,
-            self._leaks.new_among(wanted),
-            True,
-        )
+        injection.limits = wanted
+        injection.new, injection.is_sure = self._leaks.new_among(wanted), True
         injection.wraps = bool(begin) and injection.sql is not None
         return injection
 

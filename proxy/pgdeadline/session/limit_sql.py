@@ -103,7 +103,8 @@ def compare_and_set(
     expected: tuple[Limits, Limits] | None,
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter, or what
-    would give way only to one of `leaks`. With `expected`, only in place of one of those.
+    would give way only to one of `leaks`. With `expected`, it replaces only those: the session's
+    limits, and ours that are kept.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
@@ -123,7 +124,8 @@ def compare_and_set(
             value = b"%dms" % pick(which, wanted)
             if expected is not None:
                 actions[which] |= _EXPECT
-                values.append(as_array([pick(which, expected[0]), pick(which, expected[1])]))
+                theirs, kept = pick(which, expected[0]), pick(which, expected[1])
+                values.append(as_array([theirs, kept] if kept else [theirs]))
             values.append(value)
             if leaks and (ours := [each[1] for each in leaks if each[0] == which]):
                 actions[which] |= _OVERRIDE

@@ -260,7 +260,7 @@ class Scheduler:
             return False
         if job.statement is NO_STATEMENT:
             return earlier.ends_transaction and enforced and between_batches
-        if earlier.ends_transaction and (enforced or self._injector.may_have_leaked()):
+        if earlier.ends_transaction and (enforced or self._injector.mender.may_have_leaked()):
             return True
         opts_out = sets_timeout(earlier) and not self._budgets.rule().plain
         return (

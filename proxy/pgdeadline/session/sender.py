@@ -256,7 +256,7 @@ class Sender:
             self._queue.send(own_sql.CLOSE_OWN_PORTAL, b"C", execution, purpose)
         self._send_alone(execution, sql, purpose, True)
         self._injector.note_undone()
-        self._injector.note_transaction_end(False)
+        self._injector.mender.note_transaction_end(False)
         # Between transactions it may wait in a pooler's queue, for as long as that takes.
         if execution.was_in_block or not self._backend.is_pooled():
             self._watchdog.expect_quick_answer(now)
@@ -293,7 +293,7 @@ class Sender:
         self._state.note_sync()
 
     def end_wrapper(self, execution: Execution, commit: bool) -> None:
-        mend = self._injector.take_pooled_mend() if commit else None
+        mend = self._injector.mender.take_pooled_mend() if commit else None
         if mend is None:
             data = _COMMIT if commit else _ROLLBACK
         else:
@@ -303,9 +303,9 @@ class Sender:
     def mend_pooled(self, now: float) -> None:
         """Call it before each write. PgBouncer keeps the backend for what follows the end of a
         transaction in the same write. The client's answer does not wait for that."""
-        if not (self._injector.may_have_leaked() and self._may_send_tail()):
+        if not (self._injector.mender.may_have_leaked() and self._may_send_tail()):
             return
-        sql = self._injector.take_pooled_mend()
+        sql = self._injector.mender.take_pooled_mend()
         if sql is None:
             return
         if self._backend.replication or self._names.borrow_unnamed(None):
