@@ -235,6 +235,8 @@ class Overload:
             took * (1 + line.waiting / max(1, line.in_use)),
             history.usual * self._capacity.slowdown_among(line.in_use + line.waiting),
         )
+        if if_all_start > run.due - now and not self._crowd.is_workers(now):
+            return False  # too many for a batch
         least = _WORKERS_WAIT * run.budget
         return now - run.asked_at >= least and run.due - now < 2 * if_all_start + least
 
