@@ -161,10 +161,10 @@ def test_behind_pgbouncer_it_says_what_it_can(server, servers, watched, log_in, 
     proxy = watched(
         role="postgres", upstream=servers.enter_context(PgBouncer(server, "transaction"))
     )
-    holder = log_in(proxy)
+    waiter, holder = log_in(proxy), log_in(proxy)  # one key in 1,000 looks real, until it is timed
     holder.run(f"BEGIN; LOCK {table}")
     real = holder.value("SELECT pg_backend_pid()")
-    error = log_in(proxy).query(timeout("600ms") + f"SELECT * FROM {table}").error
+    error = waiter.query(timeout("600ms") + f"SELECT * FROM {table}").error
     assert f"probably blocked by process {real} (idle in transaction" in error["D"]
     status = proxy.status("sessions")
     assert (
