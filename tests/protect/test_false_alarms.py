@@ -105,7 +105,8 @@ def workers_take_turns(lock, app):
 def long_polls(app):
     app.traffic()
     app.set_pace(1)
-    app.workers("poll", 10, PACED)
+    for _ in range(10):  # on a busy machine, to connect all first would make a pool with spares
+        app.workers("poll", 1, PACED, pause=0.01)
     app.goes_on("poll", 20)
     app.assert_left_alone()
 
