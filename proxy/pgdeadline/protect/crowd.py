@@ -13,7 +13,7 @@ from typing import Final
 from pgdeadline.protect.work import Run
 
 _FAMILIAR_AFTER: Final = 2.0
-_STRANGE_WITHIN: Final = 1.0
+_STRANGE_WITHIN: Final = 1.0  # seconds between a query's first use and the pile
 _NEW_FOR: Final = 0.2  # a line that hardly moves is full of those who came while it formed
 _REMEMBERED: Final = 0.5
 _LEVEL_FOR: Final = 12  # ticks

@@ -6,6 +6,7 @@ Every change must keep these rules:
    the session.
 2. The client's text is never edited, except to blank comments on a bare transaction command.
 3. Around a statement with a budget, the server has one batch (the messages up to a Sync) at a time.
+   Only the mending of PgBouncer's backend may follow it unanswered.
 4. Nothing of the client's is sent while a cancel is on its way.
 5. The proxy's limits last for one transaction, and are set only where they are tighter.
 6. A success is withheld while the proxy's COMMIT or a late timer could still undo it.

@@ -355,7 +355,7 @@ class Sender:
             return True
         # Within a batch a Query may be skipped, and Postgres 18 does not commit it.
         ends_batch = last.kinds.endswith(b"S") or not last.subject.was_in_batch
-        # After a COPY, PgBouncer before 1.22 forgets how many answers are still to come.
+        # After a COPY, PgBouncer before 1.22.1 forgets how many answers are still to come.
         return last.is_synced() and ends_batch and not self._copy_in_flight
 
     def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
