@@ -50,6 +50,14 @@ def test_a_quick_read_goes_alone_only_if_a_leak_would_leave_it_its_budget():
     assert not rig.query(READ.format("2s", 1500)).errors
 
 
+def test_a_leak_is_mended_though_a_budget_runs_out_during_its_check():
+    rig = direct(saves=True)
+    rig.latency = 0.05
+    assert rig.query("/*timeout='30ms'*/ CALL work(1, 0)").sqlstates == ["57014"]
+    assert not rig.query("SELECT work(1, 1500)").errors
+    assert checks(rig) and rig.server.session[TIMER] == 0
+
+
 def test_a_leak_does_not_loosen_the_sessions_own_limit():
     rig = direct(saves=True, own=2000)
     assert rig.query(WRITE.format("5s", 3000)).sqlstates == ["57014"]
