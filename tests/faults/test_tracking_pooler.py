@@ -6,7 +6,7 @@ import asyncpg
 import pytest
 
 from tests.e2e.helpers import deadline_in
-from tests.support.pgbouncer import PgBouncer
+from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
 from tests.support.proxy import Proxy
 from tests.support.wire import SYNC, bind, execute, extended, parse
 
@@ -20,7 +20,7 @@ def pooler(server):
 @pytest.fixture
 def pooled(pooler):
     with Proxy(pooler) as proxy:
-        yield proxy
+        yield knows_pgbouncer(proxy)
 
 
 @pytest.mark.parametrize("cache_size", [100, 0], ids=["named", "unnamed"])

@@ -29,19 +29,22 @@ EPOCH = 1_800_000_000
 FIRST_OID = 16384
 TIMER, LOCK = "statement_timeout", "lock_timeout"
 CALL = re.compile(r"(work|stores|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
+COMMAND = re.compile(r"(?:\$\$.*?\$\$|[^;])+")
 COLUMN = re.compile(
     r"(?:set_config\('(\w+\.\w+)',)?(?:"
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
     r"THEN set_config\('\2',(?:'(\d+)'|current_setting\('([\w.]+)'\)),true\) ELSE .*? END"
-    r"|CASE WHEN (?:current_setting\('\w+'\)<>ALL\('\{([\w,]*)\}'\)OR )?"
-    r"nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
-    r"(?: AND current_setting\('\7'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
-    r"ELSE set_config\('\7','(\d+)ms',true\) END"
-    r"|current_setting\('(\w+)'\)|NULL)"
+    r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
+    r"(?: AND current_setting\('\6'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
+    r"ELSE set_config\('\6','(\d+)ms',true\) END"
+    r"|(CASE WHEN current_setting\('\w+'\)=ANY.*?END)|current_setting\('(\w+)'\)|NULL)"
 )
-MEND = re.compile(
-    r"CASE WHEN current_setting\('(\w+)'\)=ANY\('\{(.*?)\}'\)THEN set_config\('\1','(\d+)',false\)"
+REPLACE = re.compile(
+    r"CASE WHEN current_setting\('(\w+)'\)=ANY\('\{([\w,]*)\}'\)THEN set_config\('\1',(?:'(\w+)'"
+    r"|\('\{(.*?)\}'::text\[\]\)\[array_position\('\{\2\}'::text\[\],current_setting\('\1'\)\)\])"
+    r",(true|false)\)END"
 )
+IF_SHOWN = re.compile(r"SHOW (\w+) INTO shown;IF shown='(\w+)' THEN SET \1=(\d+);END IF;")
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
 
@@ -169,6 +172,10 @@ class Postgres:
     def hang_up(self, reset):
         self.closed, self.reset = True, reset
 
+    def become(self, limits):
+        """Another backend of a pooler."""
+        self.session, self._at_start = dict(limits), dict(limits)
+
     def setting(self, name):
         return self.local.get(name, self.session[name])
 
@@ -241,7 +248,7 @@ class Postgres:
             self._request = number_of(first) or self._request
             self.statements.pop("", None)
             self.portals.pop("", None)
-            commands = [sql for sql in map(bare, first.split(";")) if sql]
+            commands = [sql for sql in map(bare, COMMAND.findall(first)) if sql]
             if self._has_executed and self.status == "I":  # it commits the batch, or on 18 does not
                 self._excuse_leaks()
             self._has_executed |= len(commands) > 1
@@ -424,11 +431,11 @@ class Postgres:
             self._send((message("T", b"\0\0") if simple else b"") + row(*values))
         elif word == "SET":
             local, name, value = re.fullmatch(r"SET (LOCAL )?(\w+)=(\d+)", sql).groups()
-            if local:
-                self._give(name, int(value))
-            else:
-                self.local.pop(name, None)
-                self.session[name] = int(value)
+            (self._give if local else self._set)(name, int(value))
+        elif word == "DO":
+            for name, shown, value in IF_SHOWN.findall(sql):
+                if self._show(name) == shown:
+                    self._set(name, int(value))
         elif word == "BEGIN":
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
@@ -501,12 +508,20 @@ class Postgres:
         is_last = page + 1 == FIRST_OID + len(self.pages)
         return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
 
-    def _mend(self, name, leaks, own):
-        if self._show(name) not in leaks.split(","):
+    def _replace(self, column):
+        name, found, new, choices, is_local = REPLACE.fullmatch(column).groups()
+        found = found.split(",")
+        if self._show(name) not in found:
             return None
-        self.local.pop(name, None)
-        self.session[name] = int(own)
+        new = new or choices.split(",")[found.index(self._show(name))]
+        number, unit = re.fullmatch(r"(\d+)(\w*)", new).groups()
+        value = int(number) * dict(UNITS)[unit or "ms"]
+        self._give(name, value) if is_local == "true" else self._set(name, value)
         return self._show(name)
+
+    def _set(self, name, value):
+        self.local.pop(name, None)
+        self.session[name] = value
 
     def _select(self, sql):
         if sql.startswith("SHOW"):
@@ -519,15 +534,14 @@ class Postgres:
             return []
         if not self.may_call:
             raise Failure("42501")
-        if "false)" in sql:
-            return [self._mend(*each) for each in MEND.findall(sql)]
         values = []
         for column in COLUMN.findall(sql):
-            copy, restored, ours, own, source, expected, compared, bound, leaks, new, read = column
+            copy, restored, ours, own, source, compared, bound, leaks, new, replace, read = column
+            if replace:
+                values.append(self._replace(replace))
+                continue
             if restored and self._show(restored) == ours:
                 self._give(restored, self.local[source] if source else int(own))
-            elif expected and self._show(compared) not in expected.split(","):
-                pass
             elif compared and (
                 not 0 < self.setting(compared) <= int(bound)
                 or self._show(compared) in leaks.split(",")

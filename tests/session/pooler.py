@@ -2,13 +2,14 @@
 
 - A transaction waits for its backend, and a cancel does nothing meanwhile.
 - Each backend is a fresh one, apart from the session's settings and the texts that it has cached.
+- With `unequal`, its backends take turns, and each has those limits of its own.
 - It keeps the client's named statements itself, even one whose Parse failed, and hangs up on a
   name that is used twice. It answers their Close, and the Parse of a cached text, at once: ahead
   of the rest of the batch, and whether or not that has failed.
 - When its client leaves it drops the backend's connection, and forgets the cancel key.
 """
 
-from itertools import count
+from itertools import count, cycle
 from math import inf
 
 from tests.session.model import report, strings, take_messages
@@ -16,12 +17,12 @@ from tests.support.wire import message, parse
 
 
 class Pooler:
-    def __init__(self, backend, queue_delay, ignores_flush):
+    def __init__(self, backend, queue_delay, ignores_flush, unequal):
         self.backend, self.ignores_flush = backend, ignores_flush
         self.output = bytearray()
         self.wake_at, self.exited = inf, False
         self.waits = []  # when each transaction began to queue, and when it got its backend
-        self._queue_delay = queue_delay
+        self._queue_delay, self._unequal = queue_delay, cycle(unequal)
         self._backend_at = None  # while it neither has one nor waits for one
         self._input, self._messages = bytearray(), []
         self._names, self._cached = {}, set()
@@ -109,4 +110,5 @@ class Pooler:
         assert backend.session == backend.own_limits(), f"a limit leaks: {backend.session}"
         assert not backend.timer_pending, "a late timer hits the next client"
         backend.statements.clear()
+        backend.become(next(self._unequal, backend.session))
         self._backend_at = None

@@ -40,7 +40,7 @@ class Rig:
     def __init__(
         self, rule=None, pooled=False, routes=None, limits=None, lock_retry=None,
         ignores_flush=False, gives_key=True, give_up_after=1.0, protect=None, own_port=CLIENT_PORT,
-        **server,
+        unequal=(), **server,
     ):  # fmt: skip
         self.latency = 0.0002  # each way, between the proxy and the server
         self.chunk = None  # both streams reach the session in pieces of this size
@@ -55,7 +55,7 @@ class Rig:
         self.server = Postgres(**server)
         self.pooler = None
         if pooled:
-            self.pooler = Pooler(self.server, lambda: self.queue_delay, ignores_flush)
+            self.pooler = Pooler(self.server, lambda: self.queue_delay, ignores_flush, unequal)
         self.upstream = self.pooler or self.server
         login = Login(Startup.read(wire.startup(user="app")), False, True)
         if gives_key:

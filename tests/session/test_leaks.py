@@ -4,9 +4,9 @@ import pytest
 
 from pgdeadline.session.leaks import MAX_RUNNING
 from pgdeadline.session.savers import FIRST_OID
-from tests.session.model import EPOCH, TIMER
+from tests.session.model import EPOCH, LOCK, TIMER
 from tests.session.rig import Rig
-from tests.support.wire import SYNC, extended
+from tests.support.wire import SYNC, extended, query
 
 WRITE = "/*timeout='{}'*/ INSERT INTO t SELECT work(1, {})"
 READ = "/*timeout='{}'*/ SELECT work(1, {})"
@@ -98,6 +98,26 @@ def test_a_poolers_backend_keeps_a_limit_that_has_changed_since_it_was_read(own)
         rig.wait(1)
         assert rig.server.session[TIMER] == own
     assert rig.server.history[-1].limits[TIMER] < 1002
+
+
+UNEQUAL = [{TIMER: 0, LOCK: 5000}, {TIMER: 60_000, LOCK: 0}, {TIMER: 700, LOCK: 50}]
+
+
+@pytest.mark.parametrize("timeouts", [None, ["1s"], ["1s", "800ms", "2s"]], ids=str)
+def test_unequal_backends_all_get_both_budgets_and_keep_their_own_limits(timeouts):
+    """The pooler itself checks each backend that it takes back."""
+    rig = Rig({"lock": 0.1}, pooled=True, pid=7, saves=True, unequal=UNEQUAL)
+    batch = b"".join(extended(WRITE.format(each, 0)) for each in timeouts or [])
+    for _ in range(12):
+        assert not rig.ask(batch + SYNC if batch else query(WRITE.format("1s", 0))).errors
+        rig.wait(1)
+    budgets = [{"1s": 1000, "800ms": 800, "2s": 2000}[each] for each in timeouts or ["1s"]] * 6
+    history = rig.server.history[-len(budgets) :]
+    assert {work.own[TIMER] for work in history} == {0, 60_000, 700}
+    for work, budget in zip(history, budgets, strict=True):
+        for name, wanted in [(TIMER, budget), (LOCK, 100)]:
+            expected = min(work.own[name] or wanted, wanted)
+            assert expected - 2 <= work.limits[name] <= min(expected + 4, work.own[name] or 10**6)
 
 
 @pytest.mark.parametrize(("event", "sqlstates"), [("shut_down", ["57P01"]), ("server_closed", [])])

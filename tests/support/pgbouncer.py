@@ -75,3 +75,11 @@ class PgBouncer(Process, Endpoint):
     def stop(self, how=signal.SIGKILL, timeout=10):
         # Since 1.23 SIGTERM waits for every client to leave.
         return super().stop(how, timeout)
+
+
+def knows_pgbouncer(proxy):
+    """A first login can mislead it: one key in 1,000 looks real, and a Flush may be slow."""
+    for _ in range(2):
+        with proxy.connect() as connection:
+            connection.execute("/*timeout='20s'*/ SELECT 1")
+    return proxy

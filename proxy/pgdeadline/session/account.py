@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from pgdeadline.session.pool_leaks import PoolLeaks
+from pgdeadline.session.pool_limits import PoolLimits
 from pgdeadline.session.savers import Savers
 
 
@@ -9,6 +11,8 @@ class AccountTraits:
     def __init__(self, database: str) -> None:
         self.database: Final = database
         self.savers: Final = Savers()
+        self.pool_leaks: Final = PoolLeaks()
+        self.pool_limits: Final = PoolLimits()
         self._allows_blocks: bool | None = None
         self._may_have_rules = False
 

@@ -10,6 +10,7 @@ from pgdeadline.protocol.reply_queue import ReplyQueue
 from pgdeadline.protocol.request import NO_STATEMENT, Request
 from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session.job import Job
+from pgdeadline.session.leaks import Suspects
 from pgdeadline.session.limit_sql import NO_LIMITS, Limits
 from pgdeadline.session.outcomes import OK
 from pgdeadline.sql.statement import Command
@@ -28,6 +29,7 @@ class Purpose(Enum):
     FIND_LEAK = auto()  # has one done so in this session?
     MEND_LEAK = auto()
     MEND_POOLED = auto()  # both at once, before a pooler takes the backend away
+    CHECK_BACKEND = auto()  # the same for a leak that has stayed on one
     FIND_RULE = auto()  # could a write lose rows by going as extended messages?
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit
     FAIL = auto()  # in place of a refused statement, so that its transaction really fails
@@ -57,6 +59,7 @@ class Injection:
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
     new: Limits = NO_LIMITS  # those of them that the transaction has not had before
     is_sure: bool = False  # of the session's own limits that they replace
+    variants: Suspects | None = None  # what it sets instead, on a backend with other own limits
     kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them
     application_name: bytes = b""
 

@@ -137,7 +137,7 @@ class Finisher:
             self._sender.roll_back_bulk(execution)
         elif succeeded and self._may_hit_next_statement(execution, now):
             self._caught_timer_of = execution
-            self._sender.catch_late_timer(execution, status == IN_BLOCK)
+            self._sender.catch_late_timer(execution, status == IN_BLOCK, now)
         else:
             return False
         self._watchdog.expect_quick_answer(now)
@@ -193,7 +193,7 @@ class Finisher:
         else:
             self._reporter.count(job, execution.outcome, started, now)
         self._sender.note_finished(job)
-        self._injector.note_finished(job)
+        self._injector.search.note_finished(job)
         if self._aborted.is_open() and not succeeded:
             self._aborted.set_status(FAILED)
         self._budgets.note_finished(job, started, succeeded, was_failed, now)
@@ -261,13 +261,16 @@ class Finisher:
             self._waiting.note_refusal(Failure(execution.withheld_error, execution.outcome))
         rows = () if failed else execution.own_rows
         if purpose is Purpose.FIND_SAVER:
-            name = self._injector.read_search(rows, stopped)
+            name = self._injector.search.read(rows, stopped)
             if name:
                 self._log_saver(name.decode(errors="replace"))
+        elif purpose is Purpose.CHECK_BACKEND:
+            if self._injector.mender.read_check(rows, now):
+                self._log_saver(None)
         elif not stopped and purpose not in (Purpose.SET_LIMITS, Purpose.MEND_POOLED):
             self._injector.read_answer(purpose, rows)
 
-    def _log_saver(self, name: str) -> None:
+    def _log_saver(self, name: str | None) -> None:
         self._reporter.log(
             "only cancels stop work in this database: a function saves statement_timeout",
             database=self._backend.account.database,

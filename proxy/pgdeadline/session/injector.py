@@ -16,9 +16,9 @@ from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
-from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
+from pgdeadline.session.execution import NO_INJECTION, Execution, Injection, Purpose, question
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks
+from pgdeadline.session.leaks import Suspects
 from pgdeadline.session.limit_sql import (
     LOCK,
     NO_LIMITS,
@@ -29,9 +29,9 @@ from pgdeadline.session.limit_sql import (
 )
 from pgdeadline.session.mender import Mender
 from pgdeadline.session.placement import Method, Placement
-from pgdeadline.sql.statement import Command, SetLocal
+from pgdeadline.session.saver_search import SaverSearch
+from pgdeadline.sql.statement import Command
 from pgdeadline.wire import quick
-from pgdeadline.wire.framing import ProtocolError
 
 _CLOSE_ENOUGH: Final = 2  # ms by which a limit in force may be too long, to save setting it again
 _CLOSE_IF_QUICK: Final = 1000  # the same for a quick statement. It is this late if cancels fail
@@ -44,13 +44,14 @@ class TimeoutInjector:
         self._placement = Placement(state, backend)
         self._own = NO_LIMITS  # the session's values, as last read
         self._shown: Limits | None = None  # what SHOW gave, if nothing has run since
-        self._has_searched = False  # the functions, for the request that is waiting
-        self._leaks = Leaks()
-        self.mender: Final = Mender(state, backend, self._placement, self._leaks)
+        self.search: Final = SaverSearch(state, backend, self._placement)
+        self.mender: Final = Mender(state, backend, self._placement)
+        self._leaks: Final = self.mender.leaks
         self._is_own_stale = False  # between transactions they may be others
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
         self._unread_rows = 0  # which may yet change `_own`
+        self._has_variants = False  # so a row may yet change `_applied` too
         self._is_saved = False  # the server has the session's values too
         self._has_snapshot = False  # our SELECT has run
         self._application_name = b""
@@ -71,13 +72,14 @@ class TimeoutInjector:
         return min([limit / 1000 for limit in self._own if limit], default=inf)
 
     def needs_unread_row(self, injection: Injection) -> bool:
-        """Whether it would put back a value of the session's that is still on its way to us."""
-        restores = injection.compares and injection.kept != self._applied
-        return restores and self._unread_rows > 0 and not self._is_saved
+        """Whether it depends on a value of the session's that is still on its way to us."""
+        depends = injection.compares and (injection.kept != self._applied or self._has_variants)
+        return depends and self._unread_rows > 0 and not self._is_saved
 
-    def plan(self, job: Job, left: float, set_limits: bool) -> Injection:
+    def plan(self, job: Job, left: float, set_limits: bool, now: float) -> Injection:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
-        injection = self._plan_limits(job, left, set_limits)
+        check = self.mender.check_backend(job, now) if self._backend.is_pooled() else None
+        injection = check or self._plan_limits(job, left, set_limits)
         if injection.covers or injection.purpose is not Purpose.SET_LIMITS:
             return injection
         return self.mender.plan(job, left) or injection
@@ -103,9 +105,8 @@ class TimeoutInjector:
         # An Execute of ours would restart the session's own timer, which spans a suspended portal.
         resumes = state.batch() is Batch.SUSPENDED and job.request.uses_portal is not None
         timed = budget is not None and not statement.always_starts()
-        if harmless and timed and not resumes and self._wants_search(job, wanted):
-            search = self._backend.account.savers.search(job.start_time)
-            return question(search, Purpose.FIND_SAVER)
+        if harmless and timed and not resumes and (search := self._search(job, wanted)):
+            return search
         if (self._is_in_force(wanted) and not name) or (resumes and timed):
             if method is Method.UNKNOWN and timed and set_limits and placement.may_identify(job):
                 return question(limit_sql.MAY_CALL, Purpose.ASK_PRIVILEGE)
@@ -147,39 +148,24 @@ class TimeoutInjector:
             return self._compare_and_set(NO_LIMITS, b"", (), False, False)
         return NO_INJECTION
 
-    def note_sent(self, injection: Injection) -> None:
+    def note_sent(self, injection: Injection, now: float) -> None:
         self._shown = None
-        if injection.purpose is Purpose.FIND_SAVER or injection.purpose is Purpose.SET_LIMITS:
-            self._has_searched = injection.purpose is Purpose.FIND_SAVER
-        elif injection.purpose is Purpose.MEND_POOLED:
-            self._leaks.forget()
+        self.search.note_sent(injection, now)
+        self.mender.note_sent(injection, self._own, now)
         if injection is not NO_INJECTION and injection.purpose is Purpose.SET_LIMITS:
             self._applied = injection.limits
             self._is_saved = injection.saves
             self._application_name = injection.application_name or self._application_name
-            if injection.covers:
-                self._leaks.note_covered(True)
-            self._leaks.note_given(injection.new, self._own, injection.is_sure)
             if injection.compares:
                 self._unread_rows += 1
-                self._has_snapshot = True
+                self._has_snapshot, self._has_variants = True, injection.variants is not None
 
     def note_statement(self, job: Job) -> None:
         """It has been sent."""
         statement = job.statement
         if statement.ends_transaction or statement.first_command() is Command.ROLLBACK_TO:
             self.note_undone()
-        if statement.is_only(Command.ROLLBACK):
-            self._leaks.note_rollback()
-        elif statement.timeout_set is not None or (
-            statement.set_local is SetLocal.NEVER and limit_sql.NAMES[LOCK] in job.text.lower()
-        ):
-            self.mender.note_choice(job)
-            self._is_own_stale = True
-
-    def note_finished(self, job: Job) -> None:
-        if job.statement.changes_schema:
-            self._backend.account.savers.note_ddl()
+        self._is_own_stale |= self.mender.note_statement(job)
 
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
@@ -189,51 +175,47 @@ class TimeoutInjector:
     def note_revoked(self) -> None:
         self._placement.note_method(Method.SET_LOCAL)
 
-    def read_limits(self, kept: Limits, given: Limits, row: bytes) -> None:
+    def read_limits(self, execution: Execution, injection: Injection, row: bytes) -> None:
         """Takes the row of our SELECT. Raises ProtocolError."""
-        columns = _columns(row, 2)
+        columns, kept = quick.row_values(row, 2), injection.kept
         self._unread_rows = max(0, self._unread_rows - 1)
-        statement = self._own_value(STATEMENT, columns[0], kept)
-        own = self._leaks.read_row((statement, self._own_value(LOCK, columns[1], kept)))
+        found = (
+            self._own_value(STATEMENT, columns[0], kept),
+            self._own_value(LOCK, columns[1], kept),
+        )
+        own = self.mender.read_row(injection, found, self._applied)
+        if own != self._own and injection.is_sure and not execution.was_in_block:
+            self._backend.account.pool_limits.note_found(own, self._own)
+        if injection.variants is not None:
+            self._applied = self.mender.read_variants(injection.variants, own, self._applied)
         self._note_own(own)
-        self._leaks.note_replaced(given, self._own)
 
     def read_answer(self, purpose: Purpose, rows: tuple[bytes, ...]) -> None:
         """There are no rows if the server could not answer. Raises ProtocolError."""
-        values = [_columns(row, 1)[0] for row in rows]
         if purpose is Purpose.ASK_PRIVILEGE:
-            may_call = values[:1] == [b"t"]
+            columns = quick.row_values(rows[0], 1) if rows else []
+            may_call, identity = columns[:1] == [b"t"], columns[1:]
             self._placement.note_method(Method.SET_CONFIG if may_call else Method.SET_LOCAL)
-            identity = _columns(rows[0], 1)[1:] if rows else []
             if identity:
                 self._backend.note_identity(identity)
-            self._placement.note_may_search(identity[4:] == [b"t"])
-            self._read_shown(values[1:])
+            self.search.note_allowed(identity[4:] == [b"t"])
+            self._read_shown(rows[1:])
         elif purpose is Purpose.SHOW_LIMITS:
-            if not self._read_shown(values):
+            if not self._read_shown(rows):
                 self._placement.note_method(Method.NONE)
-        elif purpose is Purpose.MEND_LEAK or not self._read_shown(values):
-            self._leaks.note_covered(False)  # so it is checked again after this transaction
+        elif purpose is Purpose.MEND_LEAK or not self._read_shown(rows):
+            self.mender.note_mended()
 
-    def read_search(self, rows: tuple[bytes, ...], was_stopped: bool) -> bytes:
-        """The name of a function that saves a limit, if that is news. Raises ProtocolError."""
-        savers = self._backend.account.savers
-        if not rows:
-            savers.note_failure()
-            self._placement.note_may_search(was_stopped)  # any other error would come again
-            return b""
-        columns = _columns(rows[0], 3)
-        name = columns[1] or b""
-        return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
-
-    def _read_shown(self, values: list[bytes | None]) -> bool:
+    def _read_shown(self, rows: tuple[bytes, ...]) -> bool:
         """False if they are not the two limits."""
-        self._shown = _shown_limits(values)
-        if self._shown is None:
+        shown = self._shown = limit_sql.read_shown(rows)
+        if shown is None:
             return False
-        statement = self._own_value(STATEMENT, values[0], self._applied)
-        lock = self._own_value(LOCK, values[1], self._applied)
-        self._note_own(self._leaks.read_shown((statement, lock)))
+        found = (
+            self._unless_ours(STATEMENT, shown[STATEMENT], self._applied),
+            self._unless_ours(LOCK, shown[LOCK], self._applied),
+        )
+        self._note_own(self.mender.read_shown(found, self._applied))
         self._is_own_stale &= self._state.in_transaction()
         return True
 
@@ -241,12 +223,13 @@ class TimeoutInjector:
         """A new value may end with its transaction, as that of SET LOCAL does."""
         self._is_own_stale |= own != self._own and self._state.in_transaction()
         self._own = own
-        self._leaks.note_own(own, self._applied)
 
     def _own_value(self, which: int, shown: bytes | None, applied: Limits) -> int:
         if shown is None:
             return limit_sql.pick(which, self._own)
-        value = limit_sql.read_setting(shown)
+        return self._unless_ours(which, limit_sql.read_setting(shown), applied)
+
+    def _unless_ours(self, which: int, value: int, applied: Limits) -> int:
         is_ours = value == limit_sql.pick(which, applied) and self.is_ours(which, applied)
         return limit_sql.pick(which, self._own) if is_ours else value
 
@@ -255,8 +238,7 @@ class TimeoutInjector:
             return NO_LIMITS
         # The server's timer would run on while the portal is suspended and the client thinks.
         suspends = job.request.row_limit and not job.request.synced
-        savers = self._backend.account.savers
-        may_leak = savers.has_any() or (self._has_searched and not savers.has_verdict())
+        may_leak = self.search.may_have_saver(job.start_time)
         # Only a session that wants a limit asks about set_config, and learns that it can mend.
         will_ask = self._placement.method() is Method.UNKNOWN and self._may_select(job)
         is_unsafe = suspends or (may_leak and not (will_ask or self._placement.can_mend()))
@@ -264,22 +246,11 @@ class TimeoutInjector:
         wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
         return limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
 
-    def _wants_search(self, job: Job, wanted: Limits) -> bool:
-        stats, budget, state, backend = job.stats, job.budget, self._state, self._backend
-        savers = backend.account.savers
-        return (
-            self._placement.may_search()
-            and not self._has_searched
-            and stats is not None
-            and budget is not None
-            and budget.rule.set_local
-            and savers.is_due(stats.is_new(), job.start_time)
-            and (wanted != NO_LIMITS or savers.has_any())
-            and self._may_select(job)
-            and self._applied == NO_LIMITS
-            and (state.in_block() or not state.has_work())
-            and (state.is_sync_harmless() or backend.upstream.is_known_to_honour_flush())
-        )
+    def _search(self, job: Job, wanted: Limits) -> Injection | None:
+        budget = job.budget
+        if budget is None or not budget.rule.set_local or self._applied != NO_LIMITS:
+            return None
+        return self.search.plan(job, wanted != NO_LIMITS) if self._may_select(job) else None
 
     def _timer_will_do(self, job: Job, budget: Budget, wanted: Limits, left: float) -> bool:
         """Whether a quick statement can do with the limit that is in force, or a read with none."""
@@ -347,14 +318,31 @@ class TimeoutInjector:
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers = leaks is not None
         injection.new, injection.is_sure = self._leaks.new_among(wanted), is_sure
-        expected = (self._own, kept) if is_sure else None
+        replaced = None
+        if is_sure:
+            if applied == NO_LIMITS and not (save or self._leaks.has_suspects()):
+                injection.variants = self._backend.account.pool_limits.variants(wanted, self._own)
+            replaced = [self._replaced(each, wanted, kept, injection.variants) for each in range(2)]
         injection.sql = limit_sql.compare_and_set(
-            wanted, restored, own, name, begin, save, leaks or [], expected
+            wanted, restored, own, name, begin, save, leaks or [], replaced
         )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
         injection.saves = save and wanted != NO_LIMITS
         return injection
+
+    def _replaced(
+        self, which: int, wanted: Limits, kept: Limits, variants: Suspects | None
+    ) -> dict[int, int]:
+        """The limits that it may find and replace, each with its replacement."""
+        replaced = {}
+        if self.is_ours(which, wanted):
+            replaced[limit_sql.pick(which, self._own)] = limit_sql.pick(which, wanted)
+        if limit_sql.pick(which, kept):
+            replaced[limit_sql.pick(which, kept)] = limit_sql.pick(which, wanted)
+        if variants is not None:
+            replaced.update({own: each[1] for each, own in variants.items() if each[0] == which})
+        return replaced
 
     def _set_local(self, wanted: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Injection:
         values = (
@@ -371,24 +359,3 @@ class TimeoutInjector:
 
 def _is_close(applied: int, wanted: int) -> bool:
     return applied == wanted or 0 < wanted < applied <= wanted + _CLOSE_ENOUGH
-
-
-def _shown_limits(values: list[bytes | None]) -> Limits | None:
-    try:
-        statement, lock = [limit_sql.read_setting(value) for value in values]
-    except (ValueError, ProtocolError):
-        return None
-    return statement, lock
-
-
-def _oid(value: bytes | None) -> int:
-    if value is not None and not (value.isdigit() and len(value) <= 10):
-        raise ProtocolError("an oid is not a number")
-    return int(value or b"0")
-
-
-def _columns(row: bytes, at_least: int) -> list[bytes | None]:
-    columns = quick.row_values(row)
-    if len(columns) < at_least:
-        raise ProtocolError("a row has too few columns")
-    return columns

@@ -84,6 +84,19 @@ class Leaks:
             if is_tighter(which, limits, own) or (pick(which, limits) and not is_sure):
                 self._running[which, pick(which, limits)] = pick(which, own)
 
+    def note_variants(self, variants: Suspects) -> None:
+        self._running.update(variants)
+
+    def read_variants(self, variants: Suspects, own: Limits) -> Limits:
+        """Gives those that were set, or 0."""
+        chosen = [0, 0]
+        for suspect, theirs in variants.items():
+            if theirs == pick(suspect[0], own):
+                chosen[suspect[0]] = suspect[1]
+            else:
+                self._running.pop(suspect, 0)
+        return chosen[STATEMENT], chosen[LOCK]
+
     def note_replaced(self, limits: Limits, own: Limits) -> None:
         """What `own` really was when they were given."""
         for which in range(2):
@@ -139,7 +152,7 @@ class Leaks:
         return own
 
     def forget(self) -> None:
-        """SQL has been sent that mends whichever has leaked."""
+        """A pooler is taking the backend away."""
         self._running.clear()
         self._unchecked.clear()
         self._covered.clear()

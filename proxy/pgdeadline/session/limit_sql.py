@@ -17,6 +17,7 @@ from math import ceil, inf
 from typing import Final
 
 from pgdeadline.protocol.own_sql import NO_PLAIN_READ, Sql
+from pgdeadline.wire import quick
 from pgdeadline.wire.framing import ProtocolError
 
 Limits = tuple[int, int]  # statement_timeout and lock_timeout in milliseconds; 0 is no limit
@@ -80,7 +81,8 @@ _SET: Final = 2
 _SAVE: Final = 4
 _RECALL: Final = 8  # it restores the value that was saved
 _OVERRIDE: Final = 16  # it also replaces a tighter limit, if that is a leak
-_EXPECT: Final = 32  # it sets nothing unless it finds what was expected
+_REPLACE: Final = 32  # it sets nothing unless it finds one of the limits in a list
+_CHOOSE: Final = 64  # and each of those has its own replacement
 _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 
@@ -100,11 +102,11 @@ def compare_and_set(
     begin: tuple[bytes, ...],
     save: bool,
     leaks: list[tuple[int, int]],
-    expected: tuple[Limits, Limits] | None,
+    replaced: list[dict[int, int]] | None,
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter, or what
-    would give way only to one of `leaks`. With `expected`, it replaces only those: the session's
-    limits, and ours that are kept.
+    would give way only to one of `leaks`. With `replaced`, it sets only what that gives for
+    the limit that it finds.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
@@ -116,16 +118,16 @@ def compare_and_set(
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
-            values.append(_as_shown(pick(which, restored)))
+            values.append(as_shown(pick(which, restored)))
             if own is not None:
                 values.append(b"%d" % pick(which, own))
     for which in range(2):
-        if pick(which, wanted):
+        if pick(which, wanted) and replaced is not None:
+            own_values = replacements(replaced[which])
+            actions[which] |= _REPLACE | _CHOOSE if len(own_values) > 2 else _REPLACE
+            values += own_values
+        elif pick(which, wanted):
             value = b"%dms" % pick(which, wanted)
-            if expected is not None:
-                actions[which] |= _EXPECT
-                theirs, kept = pick(which, expected[0]), pick(which, expected[1])
-                values.append(as_array([theirs, kept] if kept else [theirs]))
             values.append(value)
             if leaks and (ours := [each[1] for each in leaks if each[0] == which]):
                 actions[which] |= _OVERRIDE
@@ -183,6 +185,16 @@ def read_setting(shown: bytes | None) -> int:
     return 0 if shown == b"0" else _read_duration(shown)
 
 
+def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
+    """Takes the rows of `show`. None if they are not the two limits. Raises ProtocolError."""
+    values = [quick.row_values(row, 1)[0] for row in rows]
+    try:
+        statement, lock = [read_setting(value) for value in values]
+    except (ValueError, ProtocolError):
+        return None
+    return statement, lock
+
+
 @lru_cache(maxsize=256)
 def _read_duration(shown: bytes | None) -> int:
     match = _SHOWN.fullmatch(shown or b"")
@@ -211,23 +223,44 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
             # A retry after a lock timeout has to know the session's statement_timeout.
             read = current if action or lock & _SET else b"NULL"
         reads.append(b"%b%b',%b,true)" % (_SAVES, name, read) if action & _SAVE else read)
-        if action & _SET:
+        if action & _REPLACE:
+            sets.append(replace(name, action & _CHOOSE > 0, True))
+        elif action & _SET:
             no_leak = b" AND %b<>ALL(%%b)" % current if action & _OVERRIDE else b""
-            is_other = b"%b<>ALL(%%b)OR " % current if action & _EXPECT else b""
             sets.append(
-                b"CASE WHEN %bnullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
-                % (is_other, current, no_leak, set_config)
+                b"CASE WHEN nullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
+                % (current, no_leak, set_config)
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
     return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
 
 
+def replace(name: bytes, chooses: bool, is_local: bool) -> bytes:
+    """A column that takes the values of `replacements`. It `chooses` if those are over two."""
+    current = b"pg_catalog.current_setting('%b')" % name
+    chosen = b"(%%b::text[])[pg_catalog.array_position(%%b::text[],%b)]" % current
+    return b"CASE WHEN %b=ANY(%%b)THEN pg_catalog.set_config('%b',%b,%b)END" % (
+        current,
+        name,
+        chosen if chooses else b"%b",
+        b"true" if is_local else b"false",
+    )
+
+
+def replacements(limits: dict[int, int]) -> list[bytes]:
+    """Takes each limit that may be found, with the one to set in its place."""
+    found, new = as_array(list(limits)), list(limits.values()) or [0]
+    if new.count(new[0]) == len(new):
+        return [found, as_shown(new[0])]
+    return [found, as_array(new), found]
+
+
 def as_array(limits: list[int]) -> bytes:
-    return b"{%b}" % b",".join([_as_shown(limit) for limit in limits])
+    return b"{%b}" % b",".join([as_shown(limit) for limit in limits])
 
 
-def _as_shown(limit: int) -> bytes:
+def as_shown(limit: int) -> bytes:
     """In the largest unit that divides it, as Postgres shows it."""
     if limit % 1000:
         return b"%dms" % limit

@@ -1,16 +1,20 @@
-"""Says when a request has to wait for a check for a leak, and what to send to mend one."""
+"""Says when a request has to wait for a check for a leak, and what to send to mend one.
+
+It is the only one to change `Leaks`.
+"""
 
 import re
 from typing import Final
 
 from pgdeadline.protocol.own_sql import Sql
 from pgdeadline.protocol.request import NO_STATEMENT
-from pgdeadline.protocol.server_state import Block, ServerState
+from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import limit_sql, mend_sql
 from pgdeadline.session.context import Backend
-from pgdeadline.session.execution import Injection, Purpose, question
+from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks
+from pgdeadline.session.leaks import Leaks, Suspects
+from pgdeadline.session.limit_sql import LOCK, NAMES, NO_LIMITS, STATEMENT, Limits
 from pgdeadline.session.placement import Placement
 from pgdeadline.sql.statement import Command, SetLocal
 
@@ -19,25 +23,38 @@ _COMMENT: Final = re.compile(rb"/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
 class Mender:
-    def __init__(
-        self, state: ServerState, backend: Backend, placement: Placement, leaks: Leaks
-    ) -> None:
+    def __init__(self, state: ServerState, backend: Backend, placement: Placement) -> None:
         self._state = state
         self._backend = backend
         self._placement = placement
-        self._leaks = leaks
+        self.leaks: Final = Leaks()
+        self._pool: Final = backend.account.pool_leaks
+        # Of a pooler's backend, for the request that is waiting.
+        self._has_checked = self._checks_again = False
 
     def may_have_leaked(self) -> bool:
-        return self._leaks.has_suspects()
+        return self.leaks.has_suspects()
+
+    def check_backend(self, job: Job, now: float) -> Injection | None:
+        """Changes nothing."""
+        state, statement = self._state, job.statement
+        is_due = self._checks_again or (not self._has_checked and self._pool.is_check_due(now))
+        if not is_due or job.observe_only or statement is NO_STATEMENT or statement.always_starts():
+            return None
+        if state.in_block() or state.batch() is not Batch.NONE:
+            return None
+        sql = mend_sql.check_backend(self._pool.leaked(), self._backend.replication)
+        return question(sql, Purpose.CHECK_BACKEND)
 
     def plan(self, job: Job, left: float) -> Injection | None:
         """What has to be answered before this request is sent. Changes nothing."""
-        if not self._leaks.has_unchecked() or self._goes_unchecked(job, left):
+        if not self.leaks.has_unchecked() or self._goes_unchecked(job, left):
             return None
         if self._backend.is_pooled() and not self._state.in_block():
-            sql = self._pooled_mend()
-            return None if sql is None else question(sql, Purpose.MEND_POOLED)
-        leaked = self._leaks.confirmed()
+            if not self._placement.may_mend_pooled():
+                return None
+            return question(mend_sql.mend_if_leaked(self.leaks.suspects()), Purpose.MEND_POOLED)
+        leaked = self.leaks.confirmed()
         if leaked is not None:
             return question(mend_sql.mend(leaked), Purpose.MEND_LEAK)
         return question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
@@ -49,33 +66,94 @@ class Mender:
 
     def take_pooled_mend(self) -> Sql | None:
         """To be sent right behind what ends the transaction."""
-        if not (self._backend.is_pooled() and self._leaks.has_suspects()):
+        if not (self._backend.is_pooled() and self.leaks.has_suspects()):
             return None
-        sql = self._pooled_mend()
-        self._leaks.forget()
-        return sql
+        if not self._placement.may_mend_pooled():
+            return None
+        return mend_sql.mend_if_leaked(self._leave_to_pool())
 
-    def note_choice(self, job: Job) -> None:
-        """The client has sent what may set a limit for the session."""
-        text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
-        self._leaks.note_choice(text, job.statement.timeout_set is not None)
+    def note_sent(self, injection: Injection, own: Limits, now: float) -> None:
+        purpose = injection.purpose
+        if purpose is Purpose.CHECK_BACKEND:
+            self._has_checked, self._checks_again = True, False
+            self._pool.note_check(now)
+        elif purpose is Purpose.MEND_POOLED:
+            self._leave_to_pool()
+        elif purpose is Purpose.SET_LIMITS:
+            self._has_checked = self._checks_again = False
+            if injection.covers:
+                self.leaks.note_covered(True)
+            if injection is not NO_INJECTION:
+                self.leaks.note_given(injection.new, own, injection.is_sure)
+            if injection.variants is not None:
+                self.leaks.note_variants(injection.variants)
+
+    def note_statement(self, job: Job) -> bool:
+        """It has been sent. Returns whether it may set a limit for the session."""
+        statement = job.statement
+        if statement.is_only(Command.ROLLBACK):
+            self.leaks.note_rollback()
+        elif statement.timeout_set is not None or (
+            statement.set_local is SetLocal.NEVER and NAMES[LOCK] in job.text.lower()
+        ):
+            text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
+            self.leaks.note_choice(text, statement.timeout_set is not None)
+            self._pool.note_choice(text)
+            return True
+        return False
 
     def note_transaction_end(self, may_have_committed: bool) -> None:
         if not may_have_committed:
-            self._leaks.note_rollback()
-        self._leaks.note_transaction_end()
+            self.leaks.note_rollback()
+        self.leaks.note_transaction_end()
+        is_gone = self._backend.is_pooled() and not self._state.in_block()
+        if is_gone and not self._placement.may_mend_pooled():
+            self._leave_to_pool()
 
-    def _pooled_mend(self) -> Sql | None:
-        if not self._placement.may_mend_pooled():
-            return None
-        return mend_sql.mend_if_leaked(self._leaks.suspects())
+    def note_mended(self) -> None:
+        """Or that the check has failed. Either way it is checked again after this transaction."""
+        self.leaks.note_covered(False)
+
+    def read_row(self, injection: Injection, values: Limits, applied: Limits) -> Limits:
+        """Takes what our SELECT has found, and gives the session's own limits."""
+        own = self._note_own(self.leaks.read_row(values), applied)
+        self.leaks.note_replaced(injection.new, own)
+        return own
+
+    def read_variants(self, variants: Suspects, own: Limits, applied: Limits) -> Limits:
+        """Gives the limits that are really in force."""
+        statement, lock = self.leaks.read_variants(variants, own)
+        if applied == NO_LIMITS:
+            return applied
+        return statement or applied[STATEMENT], lock or applied[LOCK]
+
+    def read_shown(self, values: Limits, applied: Limits) -> Limits:
+        return self._note_own(self.leaks.read_shown(values), applied)
+
+    def read_check(self, rows: tuple[bytes, ...], now: float) -> bool:
+        """Returns whether it is news that a function saves statement_timeout."""
+        shown, was_known = limit_sql.read_shown(rows), self._pool.has_saver(now)
+        self._checks_again = shown is not None and self._pool.read_check(shown, now)
+        return self._pool.has_saver(now) and not (was_known or self._placement.can_mend())
+
+    def _note_own(self, own: Limits, applied: Limits) -> Limits:
+        self.leaks.note_own(own, applied)
+        self._pool.note_own(own)
+        return own
+
+    def _leave_to_pool(self) -> Suspects:
+        """Even those that we mend, as a cancel can hit that."""
+        suspects = self.leaks.suspects()
+        self._pool.note_given(suspects)
+        self.leaks.forget()
+        return suspects
 
     def _goes_unchecked(self, job: Job, left: float) -> bool:
         """A leak could not stop it, nor could it hide one. Or there is no room for a check."""
         state, statement = self._state, job.statement
         is_alone = job.request.synced and not state.in_transaction()
         is_plain = is_alone and statement.set_local is SetLocal.ANYWHERE
-        if is_plain and self._leaks.cannot_stop(left):
+        if is_plain and self.leaks.cannot_stop(left):
             return True
         if statement is NO_STATEMENT or state.block() is Block.FAILED:
             return True

@@ -33,14 +33,9 @@ class Placement:
         self._state = state
         self._backend = backend
         self._method = Method.UNKNOWN
-        self._may_search = False
 
     def method(self) -> Method:
         return self._method
-
-    def may_search(self) -> bool:
-        """The functions, for one that saves a limit."""
-        return self._may_search and not self.can_mend()
 
     def can_mend(self) -> bool:
         """Whether a limit of ours that a function has saved is sure to be taken out in time."""
@@ -57,9 +52,6 @@ class Placement:
 
     def note_method(self, method: Method) -> None:
         self._method = method
-
-    def note_may_search(self, may_search: bool) -> None:
-        self._may_search = may_search
 
     def is_harmless(self, job: Job) -> bool:
         request, statement, state = job.request, job.statement, self._state

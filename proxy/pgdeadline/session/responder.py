@@ -18,11 +18,11 @@ from pgdeadline.session.blame import Blame
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend, Context
 from pgdeadline.session.ending import Ending
-from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Retry
+from pgdeadline.session.execution import NO_INJECTION, Execution, Failure, Purpose, Queue, Retry
 from pgdeadline.session.finisher import Finisher, is_close_to_limit
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB
-from pgdeadline.session.limit_sql import LOCK, NO_LIMITS
+from pgdeadline.session.limit_sql import LOCK
 from pgdeadline.session.outcomes import LOCK_TIMEOUT, OK, TIMEOUT
 from pgdeadline.session.retries import Cause
 from pgdeadline.session.watchdog import Watchdog
@@ -196,10 +196,9 @@ class Responder:
         stream = self._stream
         if kind == DATA_ROW:
             if purpose is Purpose.SET_LIMITS:
-                injection = execution.injection
-                self._injector.read_limits(injection.kept, injection.new, stream.message())
+                self._injector.read_limits(execution, execution.injection, stream.message())
             elif purpose is Purpose.CATCH_LATE_TIMER:
-                self._injector.read_limits(NO_LIMITS, NO_LIMITS, stream.message())
+                self._injector.read_limits(execution, NO_INJECTION, stream.message())
             elif len(execution.own_rows) < _MAX_OWN_ROWS:
                 execution.own_rows += (stream.message(),)
         elif kind == COMMAND_COMPLETE and purpose is Purpose.END_WRAPPER:

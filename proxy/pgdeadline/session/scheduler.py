@@ -96,7 +96,7 @@ class Scheduler:
 
         # One that goes before its turn has only our timer, as its limits would be out of date.
         set_limits = reason is None and (retry is None or not retry.without_limits)
-        injection = self._injector.plan(job, left, set_limits)
+        injection = self._injector.plan(job, left, set_limits, now)
         if queue.is_empty():
             # A question gives the backend back, so it goes first. But we must learn whether Flush
             # is answered while the pooler's queue is still short.

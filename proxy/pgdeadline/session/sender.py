@@ -123,7 +123,7 @@ class Sender:
             queue.send(_without_deadline_comment(job, data), request.kinds, execution, None)
         if request.streams:
             queue.begin_stream()
-        self._note_injection(injection)
+        self._note_injection(injection, now)
         if injection.wraps and not (job.statement.copy_in or self._aborted.is_open()):
             self.end_wrapper(execution, True)
 
@@ -156,7 +156,7 @@ class Sender:
     def refuse(self, job: Job, failure: Failure, attempt: Retry | None, now: float) -> None:
         """Fails a request without running it, just as an error from the server would have."""
         state, request = self._state, job.request
-        self._injector.note_sent(NO_INJECTION)
+        self._injector.note_sent(NO_INJECTION, now)
         self.release_backend(now)
         # One that starts with COMMIT has the limits of the next transaction, which never begins.
         joins = request.executes and not job.starts_by_ending_transaction()
@@ -215,9 +215,7 @@ class Sender:
         execution.waits_for_pooler = between_transactions and backend.is_pooled()
         self._reservation.end()
         self._watch_if_first(execution)
-        self._note_injection(injection)
-        if injection.purpose is Purpose.FIND_SAVER:
-            backend.account.savers.note_asked(sql, now)
+        self._note_injection(injection, now)
         as_query = job.request.type is RequestType.QUERY
         if as_query and (state.in_block() or not state.has_executed()):
             self._send_query(execution, sql, injection.purpose)
@@ -321,14 +319,14 @@ class Sender:
         if self._queue.has_tail() and self._queue.is_empty():
             self._watchdog.watch(self._queue.expect_tail(), now)
 
-    def catch_late_timer(self, execution: Execution, in_block: bool) -> None:
+    def catch_late_timer(self, execution: Execution, in_block: bool, now: float) -> None:
         """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
         injection = self._injector.plan_restore() if in_block else NO_INJECTION
         sql = injection.sql
         if sql is None:
             self.sync(execution, Purpose.CATCH_LATE_TIMER)
         else:
-            self._note_injection(injection)
+            self._note_injection(injection, now)
             self._send_alone(execution, sql, Purpose.CATCH_LATE_TIMER, True)
 
     def _execution(self, job: Job, injection: Injection, now: float) -> Execution:
@@ -423,8 +421,8 @@ class Sender:
         self._queue.send(own_sql.as_query(sql), b"Q", execution, purpose)
         self._state.note_sync()
 
-    def _note_injection(self, injection: Injection) -> None:
-        self._injector.note_sent(injection)
+    def _note_injection(self, injection: Injection, now: float) -> None:
+        self._injector.note_sent(injection, now)
         if injection.application_name:
             self._parameters.hide_application_name(injection.application_name)
 

@@ -78,7 +78,7 @@ def command_tag(data: bytes, start: int, stop: int) -> bytes:
     return _string(data, start + HEADER, stop)
 
 
-def row_values(message: bytes) -> list[bytes | None]:
+def row_values(message: bytes, at_least: int = 0) -> list[bytes | None]:
     """The columns of a DataRow, with None for NULL. Raises ProtocolError."""
     at, stop = HEADER + 2, len(message)
     count = message[HEADER] << 8 | message[HEADER + 1] if at <= stop else 0
@@ -93,6 +93,8 @@ def row_values(message: bytes) -> list[bytes | None]:
             at += size
     if at != stop or len(values) != count:
         raise ProtocolError("invalid message of type D")
+    if count < at_least:
+        raise ProtocolError("a row has too few columns")
     return values
 
 

@@ -1,0 +1,38 @@
+"""The limits of their own that a pooler's backends have, where those differ.
+
+Behind PgBouncer the SQL that mends a leak leaves before we know which backend we have got. So each
+own limit is replaced by a slightly different one of ours, and a leak tells what to put back.
+"""
+
+from typing import Final
+
+from pgdeadline.session.leaks import Suspects
+from pgdeadline.session.limit_sql import MAX_MS, Limits, pick, recognisable
+
+MAX_KNOWN: Final = 8  # of each setting. Past it the oldest is forgotten
+
+
+class PoolLimits:
+    def __init__(self) -> None:
+        self._known: Final[list[list[int]]] = [[], []]
+
+    def note_found(self, found: Limits, expected: Limits) -> None:
+        for which, known in enumerate(self._known):
+            pair = (pick(which, expected), pick(which, found))
+            if pair[0] != pair[1]:
+                known += [own for own in pair if own not in known]
+                del known[:-MAX_KNOWN]
+
+    def variants(self, wanted: Limits, expected: Limits) -> Suspects | None:
+        """What takes the place of `wanted` on a backend that has not the `expected` limits."""
+        if not (self._known[0] or self._known[1]):
+            return None
+        variants: Suspects = {}
+        for which, known in enumerate(self._known):
+            limit = pick(which, wanted)
+            for own in known if limit else []:
+                if own != pick(which, expected):
+                    limit = recognisable(limit + 1)
+                    if limit < (own or MAX_MS):
+                        variants[which, limit] = own
+        return variants or None

@@ -1,0 +1,93 @@
+"""A leak that the search has missed, behind a pooler that takes the backend away at the commit."""
+
+import pytest
+
+from pgdeadline.session.limit_sql import STATEMENT
+from pgdeadline.session.pool_leaks import MAX_GIVEN, MAX_LEAKED, PoolLeaks
+from tests.session.model import LOCK, TIMER
+from tests.session.rig import Rig
+
+WRITE = "/*timeout='{}',lock_timeout='40ms'*/ INSERT INTO t SELECT work(1, {})"
+
+
+def rig_with(**options):
+    rig = Rig(pid=7, **options)  # a pooler that numbers its clients
+    rig.wait(1)
+    for sql in ("BEGIN", WRITE.format("9s", 0), "ROLLBACK"):
+        rig.query(sql)
+    rig.server.texts.clear()
+    return rig
+
+
+def checks(rig):
+    return sum(text.startswith("SHOW") for text in rig.server.texts)
+
+
+@pytest.mark.parametrize("may_call", [True, False])
+@pytest.mark.parametrize("own", [0, 60_000])
+@pytest.mark.parametrize("script", [["{}"], ["BEGIN", "{}", "COMMIT"]], ids=len)
+def test_it_is_taken_out_once_it_has_been_seen(script, own, may_call):
+    rig = rig_with(saves=True, own=own, may_call=may_call)
+    for timeout, takes in [("100ms", 0), ("5s", 0), ("5s", 2000), ("1s", 3000)]:
+        for sql in script:
+            rig.query(sql.format(WRITE.format(timeout, takes)))
+    assert rig.replies.sqlstates == ["57014"] and 3 < rig.now < 4.2
+    rig.query("SELECT work(1, 0)")
+    assert rig.server.history[-1].limits == {TIMER: own, LOCK: 0}
+
+
+def test_checks_become_rare_and_the_limits_come_back_when_nothing_leaks_any_more():
+    rig = rig_with(saves=True)
+    for _ in range(3):
+        rig.query(WRITE.format("1s", 0))
+    rig.server.saves = False
+    for _ in range(2):
+        rig.query(WRITE.format("1s", 0))
+    assert rig.server.history[-1].limits[TIMER] == 0
+    rig.wait(3601)
+    rig.server.texts.clear()
+    for _ in range(30):
+        rig.query(WRITE.format("1s", 0))
+        rig.wait(1)
+    assert checks(rig) == 1 and rig.server.history[-1].limits[TIMER] == 1001
+
+
+def test_without_a_leak_nothing_is_checked():
+    rig = rig_with()
+    for _ in range(20):
+        rig.query(WRITE.format("1s", 0))
+        rig.wait(1)
+    assert checks(rig) == 0
+
+
+def test_a_local_limit_that_looks_like_ours_costs_few_checks_and_no_limits():
+    rig = rig_with()
+    rig.query(WRITE.format("1s", 0))
+    for _ in range(20):
+        rig.query("BEGIN; SET LOCAL statement_timeout=1001")
+        for sql in (WRITE.format("500ms", 0), "COMMIT"):
+            rig.query(sql)
+    assert checks(rig) == 1 and rig.server.history[-1].limits[TIMER] == 501
+
+
+def test_a_client_keeps_a_limit_that_looks_like_ours():
+    rig = rig_with()
+    for sql in [WRITE.format("1s", 0), "SET statement_timeout=1001", *[WRITE.format("5s", 0)] * 3]:
+        rig.query(sql)
+    assert rig.server.session[TIMER] == 1001
+
+
+def test_a_limit_that_has_replaced_several_is_mended_to_the_tightest():
+    leaks = PoolLeaks()
+    for own in (0, 9000, 5000, 0, 7000):
+        leaks.note_given({(STATEMENT, 1001): own})
+    leaks.read_check((1001, 0), 1.0)
+    assert leaks.leaked() == {(STATEMENT, 1001): 5000}
+
+
+def test_only_so_many_are_remembered():
+    leaks, limits = PoolLeaks(), range(1, 10 * (MAX_GIVEN + 1), 10)
+    for limit in limits:
+        leaks.note_given({(STATEMENT, limit): 0})
+    found = [leaks.read_check((limit, 0), 1.0) for limit in limits]
+    assert found[-1] and not found[0] and len(leaks.leaked()) == MAX_LEAKED
