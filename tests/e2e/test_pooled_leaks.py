@@ -254,9 +254,12 @@ def test_a_leak_that_the_search_misses_is_mended_when_it_is_next_seen(
     for _ in range(4):  # until it knows that this is no PgBouncer
         send(client, TAG + "SELECT 1")
     assert send(client, TAG + "SELECT again()").value.endswith("ms")
-    assert client.value("SELECT peek()") != "0 0"
-    assert not send(client, TAG + "SELECT 1").errors
-    assert send(client, "SELECT peek()").value == "0 0"
+
+    def is_mended():
+        assert not send(client, TAG + "SELECT 1").errors
+        return send(client, "SELECT peek()").value == "0 0"
+
+    wait_until(is_mended)
     assert pooler.harm == []
     has_limit = send(client, TAG + "SELECT peek()").value.split()[0] != "0"
     assert has_limit == ("lock" in name)
@@ -264,18 +267,14 @@ def test_a_leak_that_the_search_misses_is_mended_when_it_is_next_seen(
         wait_until(lambda: "a function saves statement_timeout" in proxy.log())
 
 
-def test_pgbouncers_backend_is_mended_for_a_role_without_set_config(
-    postgres, database, servers, start_proxy, log_in
+@pytest.mark.parametrize("limit", ["75ms", "77ms"])
+def test_a_databases_new_limit_may_be_that_of_a_budget(
+    postgres, database, servers, start_proxy, log_in, limit
 ):
-    postgres.sql(
-        "REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC; CREATE FUNCTION again() RETURNS void"
-        " LANGUAGE plpgsql AS $$BEGIN EXECUTE format("
-        "'SET lock_timeout = %L', current_setting('lock_timeout')); END$$",
-        database=database,
-    )
-    pooler = servers.enter_context(PgBouncer(postgres, "transaction", 1))
-    client = log_in(start_proxy(pooler), database=database, user="scram_user")
-    for call in ("again()", "1"):
-        for sql in ("BEGIN", f"{TAG}SELECT {call}", "COMMIT"):
-            client.run(sql)
-    assert client.value("SHOW lock_timeout") == "0"
+    proxy = start_proxy(servers.enter_context(PgDog(postgres)))
+    log_in(proxy, database=database).run(f"/*timeout='20s',lock_timeout='{limit}'*/ SELECT 1")
+    postgres.sql(f"ALTER DATABASE {database} SET lock_timeout = '{limit}'")
+    client = log_in(proxy, database=database)
+    for _ in range(3):
+        client.run(TAG + "SELECT 1")
+    assert client.value("SHOW lock_timeout") == limit

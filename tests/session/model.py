@@ -29,7 +29,6 @@ EPOCH = 1_800_000_000
 FIRST_OID = 16384
 TIMER, LOCK = "statement_timeout", "lock_timeout"
 CALL = re.compile(r"(work|stores|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
-COMMAND = re.compile(r"(?:\$\$.*?\$\$|[^;])+")
 COLUMN = re.compile(
     r"(?:set_config\('(\w+\.\w+)',)?(?:"
     r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
@@ -44,7 +43,6 @@ REPLACE = re.compile(
     r"|\('\{(.*?)\}'::text\[\]\)\[array_position\('\{\2\}'::text\[\],current_setting\('\1'\)\)\])"
     r",(true|false)\)END"
 )
-IF_SHOWN = re.compile(r"SHOW (\w+) INTO shown;IF shown='(\w+)' THEN SET \1=(\d+);END IF;")
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
 
@@ -133,7 +131,7 @@ class Postgres:
         self, own=0, own_lock=0, may_call=True, commit_time=0.0, standby_absent=False, pid=None,
         saves=False,
     ):  # fmt: skip
-        self.saves = saves
+        self.saves, self.cancels_mending = saves, False
         self.pid = pid  # with none, the proxy cannot tell whether its key is the backend's own
         self.may_call, self.commit_time, self.standby_absent = may_call, commit_time, standby_absent
         self.now, self.wake_at, self.locked_until = 0.0, inf, 0.0
@@ -248,7 +246,7 @@ class Postgres:
             self._request = number_of(first) or self._request
             self.statements.pop("", None)
             self.portals.pop("", None)
-            commands = [sql for sql in map(bare, COMMAND.findall(first)) if sql]
+            commands = [sql for sql in map(bare, first.split(";")) if sql]
             if self._has_executed and self.status == "I":  # it commits the batch, or on 18 does not
                 self._excuse_leaks()
             self._has_executed |= len(commands) > 1
@@ -425,6 +423,8 @@ class Postgres:
             return (yield from self._work(word, sql, call[1], int(call[2]), int(call[3])))
         if word == "COPY":
             yield from self._copy()
+        elif "reset_val" in sql:
+            self._send((message("T", b"\0\0") if simple else b"") + self._check(sql))
         elif word in ("SELECT", "SHOW"):
             is_search = "prosrc" in sql and "set_config(" not in sql
             values = (yield from self._search(sql)) if is_search else self._select(sql)
@@ -432,10 +432,6 @@ class Postgres:
         elif word == "SET":
             local, name, value = re.fullmatch(r"SET (LOCAL )?(\w+)=(\d+)", sql).groups()
             (self._give if local else self._set)(name, int(value))
-        elif word == "DO":
-            for name, shown, value in IF_SHOWN.findall(sql):
-                if self._show(name) == shown:
-                    self._set(name, int(value))
         elif word == "BEGIN":
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
@@ -510,6 +506,8 @@ class Postgres:
 
     def _replace(self, column):
         name, found, new, choices, is_local = REPLACE.fullmatch(column).groups()
+        if self.cancels_mending and is_local == "false":
+            raise Failure(*CANCELED)
         found = found.split(",")
         if self._show(name) not in found:
             return None
@@ -518,6 +516,16 @@ class Postgres:
         value = int(number) * dict(UNITS)[unit or "ms"]
         self._give(name, value) if is_local == "true" else self._set(name, value)
         return self._show(name)
+
+    def _check(self, sql):
+        """Of the limits that are set for the session. It resets those that it lists."""
+        rows, listed = b"", re.search(r"ANY\('\{(.*?)\}'", sql)[1].split(",")
+        for name, default in self.defaults.items():
+            values = [name, str(self.session[name]), str(default)]
+            rows += row(*values, None) if self.session[name] != default else b""
+            if ":".join(values) in listed:
+                self._set(name, default)
+        return rows
 
     def _set(self, name, value):
         self.local.pop(name, None)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from pgdeadline.session import limit_sql
 from pgdeadline.session.leaks import MAX_RUNNING
+from pgdeadline.session.pool_limits import PoolLimits
 from pgdeadline.session.savers import FIRST_OID
 from tests.session.model import EPOCH, LOCK, TIMER
 from tests.session.rig import Rig
@@ -118,6 +120,24 @@ def test_unequal_backends_all_get_both_budgets_and_keep_their_own_limits(timeout
         for name, wanted in [(TIMER, budget), (LOCK, 100)]:
             expected = min(work.own[name] or wanted, wanted)
             assert expected - 2 <= work.limits[name] <= min(expected + 4, work.own[name] or 10**6)
+
+
+def test_unequal_backends_get_a_lock_budget_that_comes_late_in_a_pipeline():
+    rig = Rig(pooled=True, pid=7, saves=True, unequal=UNEQUAL[:2])
+    locker = WRITE.format("1s',lock_timeout='10ms", 0)
+    for _ in range(6):
+        assert not rig.ask(extended(WRITE.format("1s", 0)) + extended(locker) + SYNC).errors
+        rig.wait(1)
+    lockers = rig.server.history[-7::2]
+    assert {work.own[LOCK] for work in lockers} == {0, 5000}
+    assert all(10 <= work.limits[LOCK] <= 12 for work in lockers)
+
+
+def test_a_backends_own_limit_is_not_taken_for_a_variant_of_ours():
+    limits = PoolLimits()
+    limits.note_found((0, 0), (0, 102))
+    limits.note_found((0, 103), (0, 0))
+    assert limits.variants((0, 101), (0, 102)) == {(limit_sql.LOCK, 104): 0}
 
 
 @pytest.mark.parametrize(("event", "sqlstates"), [("shut_down", ["57P01"]), ("server_closed", [])])

@@ -320,8 +320,7 @@ class TimeoutInjector:
         injection.new, injection.is_sure = self._leaks.new_among(wanted), is_sure
         replaced = None
         if is_sure:
-            if applied == NO_LIMITS and not (save or self._leaks.has_suspects()):
-                injection.variants = self._backend.account.pool_limits.variants(wanted, self._own)
+            injection.variants = None if save else self._variants(wanted)
             replaced = [self._replaced(each, wanted, kept, injection.variants) for each in range(2)]
         injection.sql = limit_sql.compare_and_set(
             wanted, restored, own, name, begin, save, leaks or [], replaced
@@ -330,6 +329,16 @@ class TimeoutInjector:
         injection.wraps, injection.compares = bool(begin), True
         injection.saves = save and wanted != NO_LIMITS
         return injection
+
+    def _variants(self, wanted: Limits) -> Suspects | None:
+        """Only of a setting that the transaction has had no limit for, so may not have read."""
+        known = self._backend.account.pool_limits
+        if known.is_empty():
+            return None
+        used = {which for which, _ in self._leaks.suspects()}
+        statement = 0 if self._applied[STATEMENT] or STATEMENT in used else wanted[STATEMENT]
+        lock = 0 if self._applied[LOCK] or LOCK in used else wanted[LOCK]
+        return known.variants((statement, lock), self._own) or None
 
     def _replaced(
         self, which: int, wanted: Limits, kept: Limits, variants: Suspects | None

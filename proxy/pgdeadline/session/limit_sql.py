@@ -38,7 +38,7 @@ _SHOW_IN_WALSENDER: Final = Sql((b"", *_SHOW.commands))
 
 def recognisable(limit: int) -> int:
     """People choose round limits, so ours is never one. That tells a leak from their choice."""
-    return limit + 1 if limit and limit % 10 == 0 else limit
+    return limit + 1 if limit and limit % 5 == 0 else limit
 
 
 def microseconds(timestamp: bytes) -> bytes:
@@ -118,7 +118,7 @@ def compare_and_set(
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
-            values.append(as_shown(pick(which, restored)))
+            values.append(_as_shown(pick(which, restored)))
             if own is not None:
                 values.append(b"%d" % pick(which, own))
     for which in range(2):
@@ -177,7 +177,7 @@ def rounded(limits: Limits) -> Limits:
 
 def as_budget(limit: int) -> float:
     """In seconds, and round again."""
-    return (limit - 1 if limit > 1 and limit % 10 == 1 else limit) / 1000
+    return (limit - 1 if limit > 1 and limit % 5 == 1 else limit) / 1000
 
 
 def read_setting(shown: bytes | None) -> int:
@@ -252,15 +252,15 @@ def replacements(limits: dict[int, int]) -> list[bytes]:
     """Takes each limit that may be found, with the one to set in its place."""
     found, new = as_array(list(limits)), list(limits.values()) or [0]
     if new.count(new[0]) == len(new):
-        return [found, as_shown(new[0])]
+        return [found, _as_shown(new[0])]
     return [found, as_array(new), found]
 
 
 def as_array(limits: list[int]) -> bytes:
-    return b"{%b}" % b",".join([as_shown(limit) for limit in limits])
+    return b"{%b}" % b",".join([_as_shown(limit) for limit in limits])
 
 
-def as_shown(limit: int) -> bytes:
+def _as_shown(limit: int) -> bytes:
     """In the largest unit that divides it, as Postgres shows it."""
     if limit % 1000:
         return b"%dms" % limit

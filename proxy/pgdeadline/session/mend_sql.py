@@ -7,8 +7,14 @@ from pgdeadline.protocol.own_sql import NO_PLAIN_READ, Sql
 from pgdeadline.session import limit_sql
 from pgdeadline.session.leaks import Suspects
 from pgdeadline.session.limit_sql import LOCK, NAMES, STATEMENT
+from pgdeadline.wire import quick
 
-_IF_SHOWN: Final = b"SHOW %b INTO shown;IF shown='%b' THEN SET %b=%d;END IF;"
+_CHECK: Final = (
+    b"SELECT name,setting,reset_val,"
+    b"CASE WHEN pg_catalog.concat_ws(':',name,setting,reset_val)=ANY(%b)"
+    b"THEN pg_catalog.set_config(name,NULL,false)END FROM pg_catalog.pg_settings"
+    b" WHERE source='session' AND name IN('statement_timeout','lock_timeout')" + NO_PLAIN_READ,
+)
 
 
 def mend(leaked: Suspects) -> Sql:
@@ -23,15 +29,20 @@ def mend_if_leaked(suspects: Suspects) -> Sql:
     return Sql(_select(len(statement), len(lock)), tuple(statement + lock))
 
 
-def check_backend(leaked: Suspects, replication: bool) -> Sql:
-    """Shows both limits, and then mends them. A DO needs no right to call set_config."""
-    show = limit_sql.show(replication)
-    mends = [
-        _IF_SHOWN % (NAMES[which], limit_sql.as_shown(limit), NAMES[which], own)
-        for (which, limit), own in leaked.items()
-    ]
-    do = b"DO $$DECLARE shown pg_catalog.text;BEGIN %bEND$$" % b"".join(mends)
-    return Sql((*show.commands, do)) if mends else show
+def check_backend(leaked: Suspects) -> Sql:
+    """Has a row for each limit that is set for the session, and resets it if it is one of these."""
+    known = [b"%b:%d:%d" % (NAMES[each[0]], each[1], own) for each, own in leaked.items()]
+    return Sql(_CHECK, (b"{%b}" % b",".join(known),))
+
+
+def read_check(rows: tuple[bytes, ...]) -> Suspects:
+    """Each limit with its default. Raises ProtocolError."""
+    found: Suspects = {}
+    for row in rows:
+        name, limit, default = quick.row_values(row, 3)[:3]
+        which = STATEMENT if name == NAMES[STATEMENT] else LOCK
+        found[which, limit_sql.read_setting(limit)] = limit_sql.read_setting(default)
+    return found
 
 
 def _replacements(which: int, suspects: Suspects) -> list[bytes]:

@@ -15,9 +15,11 @@ from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, quest
 from pgdeadline.session.job import Job
 from pgdeadline.session.leaks import Leaks, Suspects
 from pgdeadline.session.limit_sql import LOCK, NAMES, NO_LIMITS, STATEMENT, Limits
-from pgdeadline.session.placement import Placement
-from pgdeadline.sql.statement import Command, SetLocal
+from pgdeadline.session.placement import Method, Placement
+from pgdeadline.sql.statement import Command, SetLocal, Value
 
+_MAX_CHECKS: Final = 2  # one finds a leak, and the next resets it
+_SETS_LOCK: Final = re.compile(rb"(?i)(?<!local )(?<!show )lock_timeout")
 _BARE: Final = (Command.BEGIN, Command.COMMIT, Command.ROLLBACK)
 _COMMENT: Final = re.compile(rb"/\*.*?(?:\*/|\Z)", re.DOTALL)
 
@@ -29,8 +31,9 @@ class Mender:
         self._placement = placement
         self.leaks: Final = Leaks()
         self._pool: Final = backend.account.pool_leaks
-        # Of a pooler's backend, for the request that is waiting.
-        self._has_checked = self._checks_again = False
+        self._mended: Suspects = {}  # by the last SQL that we sent behind a commit
+        self._checks = 0  # of a pooler's backend, for the request that is waiting
+        self._has_found_leak = False
 
     def may_have_leaked(self) -> bool:
         return self.leaks.has_suspects()
@@ -38,13 +41,15 @@ class Mender:
     def check_backend(self, job: Job, now: float) -> Injection | None:
         """Changes nothing."""
         state, statement = self._state, job.statement
-        is_due = self._checks_again or (not self._has_checked and self._pool.is_check_due(now))
+        is_due = self._pool.is_check_due(now) if not self._checks else self._has_found_leak
+        is_due = is_due and self._checks < _MAX_CHECKS
         if not is_due or job.observe_only or statement is NO_STATEMENT or statement.always_starts():
             return None
         if state.in_block() or state.batch() is not Batch.NONE:
             return None
-        sql = mend_sql.check_backend(self._pool.leaked(), self._backend.replication)
-        return question(sql, Purpose.CHECK_BACKEND)
+        if self._placement.method() is not Method.SET_CONFIG:
+            return None
+        return question(mend_sql.check_backend(self._pool.leaked()), Purpose.CHECK_BACKEND)
 
     def plan(self, job: Job, left: float) -> Injection | None:
         """What has to be answered before this request is sent. Changes nothing."""
@@ -75,12 +80,12 @@ class Mender:
     def note_sent(self, injection: Injection, own: Limits, now: float) -> None:
         purpose = injection.purpose
         if purpose is Purpose.CHECK_BACKEND:
-            self._has_checked, self._checks_again = True, False
+            self._checks, self._has_found_leak = self._checks + 1, False
             self._pool.note_check(now)
         elif purpose is Purpose.MEND_POOLED:
             self._leave_to_pool()
         elif purpose is Purpose.SET_LIMITS:
-            self._has_checked = self._checks_again = False
+            self._checks = 0
             if injection.covers:
                 self.leaks.note_covered(True)
             if injection is not NO_INJECTION:
@@ -98,7 +103,10 @@ class Mender:
         ):
             text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
             self.leaks.note_choice(text, statement.timeout_set is not None)
-            self._pool.note_choice(text)
+            if statement.timeout_set not in (None, Value.DEFAULT):
+                self._pool.note_choice(STATEMENT)
+            if _SETS_LOCK.search(text):
+                self._pool.note_choice(LOCK)
             return True
         return False
 
@@ -109,6 +117,10 @@ class Mender:
         is_gone = self._backend.is_pooled() and not self._state.in_block()
         if is_gone and not self._placement.may_mend_pooled():
             self._leave_to_pool()
+
+    def note_failed_pooled_mend(self) -> None:
+        """A cancel that came too late for its statement can hit it."""
+        self._pool.note_given(self._mended)
 
     def note_mended(self) -> None:
         """Or that the check has failed. Either way it is checked again after this transaction."""
@@ -132,8 +144,8 @@ class Mender:
 
     def read_check(self, rows: tuple[bytes, ...], now: float) -> bool:
         """Returns whether it is news that a function saves statement_timeout."""
-        shown, was_known = limit_sql.read_shown(rows), self._pool.has_saver(now)
-        self._checks_again = shown is not None and self._pool.read_check(shown, now)
+        was_known = self._pool.has_saver(now)
+        self._has_found_leak = self._pool.read_check(mend_sql.read_check(rows), now)
         return self._pool.has_saver(now) and not (was_known or self._placement.can_mend())
 
     def _note_own(self, own: Limits, applied: Limits) -> Limits:
@@ -142,9 +154,9 @@ class Mender:
         return own
 
     def _leave_to_pool(self) -> Suspects:
-        """Even those that we mend, as a cancel can hit that."""
-        suspects = self.leaks.suspects()
-        self._pool.note_given(suspects)
+        suspects = self._mended = self.leaks.suspects()
+        if not self._placement.can_mend():
+            self._pool.note_given(suspects)
         self.leaks.forget()
         return suspects
 

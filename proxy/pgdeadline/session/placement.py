@@ -41,8 +41,9 @@ class Placement:
         """Whether a limit of ours that a function has saved is sure to be taken out in time."""
         if not self._backend.is_pooled():
             return True
-        is_pgbouncer = self.may_mend_pooled() and self._backend.upstream.is_known_to_honour_flush()
-        return is_pgbouncer and self._method is Method.SET_CONFIG
+        upstream = self._backend.upstream
+        flushes = upstream.answers_reservations() or upstream.is_known_to_honour_flush()
+        return flushes and self.may_mend_pooled() and self._method is Method.SET_CONFIG
 
     def may_mend_pooled(self) -> bool:
         """PgBouncer keeps the backend until all that was sent is answered. PgCat would pass what

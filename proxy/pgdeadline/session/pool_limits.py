@@ -7,7 +7,7 @@ own limit is replaced by a slightly different one of ours, and a leak tells what
 from typing import Final
 
 from pgdeadline.session.leaks import Suspects
-from pgdeadline.session.limit_sql import MAX_MS, Limits, pick, recognisable
+from pgdeadline.session.limit_sql import LOCK, MAX_MS, STATEMENT, Limits, pick, recognisable
 
 MAX_KNOWN: Final = 8  # of each setting. Past it the oldest is forgotten
 
@@ -16,6 +16,9 @@ class PoolLimits:
     def __init__(self) -> None:
         self._known: Final[list[list[int]]] = [[], []]
 
+    def is_empty(self) -> bool:
+        return not (self._known[STATEMENT] or self._known[LOCK])
+
     def note_found(self, found: Limits, expected: Limits) -> None:
         for which, known in enumerate(self._known):
             pair = (pick(which, expected), pick(which, found))
@@ -23,16 +26,16 @@ class PoolLimits:
                 known += [own for own in pair if own not in known]
                 del known[:-MAX_KNOWN]
 
-    def variants(self, wanted: Limits, expected: Limits) -> Suspects | None:
+    def variants(self, wanted: Limits, expected: Limits) -> Suspects:
         """What takes the place of `wanted` on a backend that has not the `expected` limits."""
-        if not (self._known[0] or self._known[1]):
-            return None
         variants: Suspects = {}
         for which, known in enumerate(self._known):
             limit = pick(which, wanted)
             for own in known if limit else []:
                 if own != pick(which, expected):
                     limit = recognisable(limit + 1)
+                    while limit in known or limit == pick(which, expected):
+                        limit = recognisable(limit + 1)
                     if limit < (own or MAX_MS):
                         variants[which, limit] = own
-        return variants or None
+        return variants

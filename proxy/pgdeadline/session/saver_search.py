@@ -60,7 +60,8 @@ class SaverSearch:
             return b""
         columns = quick.row_values(rows[0], 3)
         name = columns[1] or b""
-        return name if savers.note_page(_oid(columns[0]), name, _oid(columns[2])) else b""
+        is_news = savers.note_page(_oid(columns[0]), name, _oid(columns[2]))
+        return name if is_news and not self._placement.can_mend() else b""
 
 
 def _oid(value: bytes | None) -> int:
