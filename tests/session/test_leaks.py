@@ -123,14 +123,14 @@ def test_unequal_backends_all_get_both_budgets_and_keep_their_own_limits(timeout
 
 
 def test_unequal_backends_get_a_lock_budget_that_comes_late_in_a_pipeline():
-    rig = Rig(pooled=True, pid=7, saves=True, unequal=UNEQUAL[:2])
+    rig = Rig(pooled=True, pid=7, saves=True, unequal=UNEQUAL)
     locker = WRITE.format("1s',lock_timeout='10ms", 0)
-    for _ in range(6):
+    for _ in range(9):
         assert not rig.ask(extended(WRITE.format("1s", 0)) + extended(locker) + SYNC).errors
         rig.wait(1)
     lockers = rig.server.history[-7::2]
-    assert {work.own[LOCK] for work in lockers} == {0, 5000}
-    assert all(10 <= work.limits[LOCK] <= 12 for work in lockers)
+    assert {work.own[LOCK] for work in lockers} == {0, 50, 5000}
+    assert all(10 <= work.limits[LOCK] <= 13 for work in lockers)
 
 
 def test_a_backends_own_limit_is_not_taken_for_a_variant_of_ours():
