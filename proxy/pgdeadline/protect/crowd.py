@@ -3,6 +3,9 @@
 Users keep coming however slow the server is, so some must be turned away. A job worker sends its
 next statement only when the last is answered, so workers merely take longer, and one that is
 refused comes straight back.
+
+While workers are still starting, they grow as users do. So any crowd may be workers until it is so
+large that it uses up a pool or, all running at once, would miss budgets.
 """
 
 from collections import deque
@@ -10,21 +13,37 @@ from collections.abc import Collection
 from math import inf
 from typing import Final
 
-from pgdeadline.protect.work import Run
+from pgdeadline.protect.capacity import Capacity
+from pgdeadline.protect.line import Line
+from pgdeadline.protect.pool import Pool
+from pgdeadline.protect.work import Query, Run
 
 _FAMILIAR_AFTER: Final = 2.0
-_STRANGE_WITHIN: Final = 1.0  # seconds between a query's first use and the pile
 _NEW_FOR: Final = 0.2  # a line that hardly moves is full of those who came while it formed
 _REMEMBERED: Final = 0.5
+_HELPS_WITHIN: Final = 0.5  # the time that a limit needs to show whether it does
+_STARTING_FOR: Final = 1.0
 _LEVEL_FOR: Final = 12  # ticks
 _LEVEL_WITHIN: Final = 6
+# Shares of a budget.
+_FITS: Final = 0.9
+_MARGIN: Final = 0.1  # which is also how long one waits who may be a user
+_WORKERS_WAIT: Final = 0.02
 
 
 class Crowd:
-    def __init__(self, since: float) -> None:
-        self._since = since
-        self._is_familiar = self._is_strange = self._is_too_large = False
+    def __init__(self, capacity: Capacity, line: Line) -> None:
+        self._capacity = capacity
+        self._line = line
+        self._piled_at = self._limited_at = self._grew_at = 0.0
+        self._is_familiar = self._has_outgrown = self._has_lost_some = False
         self._workers_at = -inf
+        self._sizes = deque([0], maxlen=_LEVEL_FOR)
+
+    def begin(self, piled_at: float, now: float) -> None:
+        self._piled_at, self._limited_at, self._workers_at = piled_at, now, -inf
+        self._grew_at = now
+        self._is_familiar = self._has_outgrown = self._has_lost_some = False
         self._sizes = deque([0], maxlen=_LEVEL_FOR)
 
     def is_familiar(self) -> bool:
@@ -33,32 +52,66 @@ class Crowd:
 
     def is_workers(self, now: float) -> bool:
         """Who may well all get through."""
-        return now - self._workers_at < _REMEMBERED and not self._is_too_large
+        return now - self._workers_at < _REMEMBERED and not self._has_lost_some
 
     def may_be_workers(self, now: float) -> bool:
-        """While they are still starting they grow as users do, but their queries came with them."""
-        return self.is_workers(now) or (self._is_strange and not self._is_too_large)
+        return self.is_workers(now) or not (self._has_outgrown or self._has_lost_some)
+
+    def is_wait_a_risk(self, run: Run, now: float) -> bool:
+        """Other replicas may take the time that we leave, and then our workers only run late."""
+        line, query, is_workers = self._line, run.query, self.is_workers(now)
+        if now - run.asked_at < (_WORKERS_WAIT if is_workers else _MARGIN) * run.budget:
+            return False
+        if not query.history.count:
+            return is_workers
+        slowed = query.history.usual * max(1.0, self._capacity.slowdown())
+        took = max(query.history.recent, min(slowed, self._time_among(query, line.in_use)))
+        if took > run.budget:
+            return False  # to start would not save it
+        # Its recent times lag behind while more are let in.
+        if_all_start = max(
+            took * (1 + line.waiting / max(1, line.in_use)),
+            self._time_among(query, line.in_use + line.waiting),
+        )
+        room = 3 if now - self._grew_at < _STARTING_FOR else 2  # more may yet be starting
+        return run.due - now < room * if_all_start + _MARGIN * run.budget
 
     def note_refusal(self) -> None:
-        self._is_too_large = True
+        self._has_lost_some = True
 
-    def look(self, waiters: list[Run], holders: Collection[Run], helps: bool, now: float) -> None:
-        """Call it at each tick. The limit `helps` unless other replicas take what it leaves."""
+    def look(self, waiters: list[Run], holders: Collection[Run], now: float) -> None:
+        """Call it at each tick."""
         runs = [*waiters, *holders]
-        self._is_familiar = _were_many_in_use(runs, self._since - _FAMILIAR_AFTER)
-        self._is_strange = not _were_many_in_use(runs, self._since - _STRANGE_WITHIN)
+        in_use = sum(run.query.in_use_since <= self._piled_at - _FAMILIAR_AFTER for run in runs)
+        self._is_familiar = 4 * in_use > len(runs)
+        if not self._has_outgrown and not all(self._fits(run, len(runs), now) for run in runs):
+            self._has_outgrown, self._limited_at = True, now
         self._sizes.append(len(runs))
-        # Workers that take turns on a pool's connections show only in that they get no more. So do
-        # users at the server's capacity, but theirs are known queries, and the limit helps them.
         is_level = len(runs) <= self._sizes[0] + _LEVEL_WITHIN
+        self._grew_at = self._grew_at if is_level else now
+        # Workers that take turns on a pool's connections show only in that they get no more. So do
+        # users at the server's capacity, but theirs are known queries, and the limit helps them
+        # unless other replicas take what it leaves.
+        helps = now - self._limited_at < _HELPS_WITHIN or self._capacity.has_helped()
         take_turns = is_level and not (helps and self._is_familiar)
         new = [run for run in runs if now - run.asked_at < _NEW_FOR]
         workers = sum(
-            run.is_like_worker or (take_turns and not run.pool.is_overtaxed(now)) for run in new
+            run.is_like_worker or (take_turns and not self._are_more_waiting(run.pool, now))
+            for run in new
         )
         if new and 3 * workers >= 2 * len(new):
             self._workers_at = now
 
+    def _are_more_waiting(self, pool: Pool, now: float) -> bool:
+        """For a connection, where we cannot count them."""
+        return pool.is_overtaxed(now) or (self._is_familiar and pool.has_no_room_to_wait(now))
 
-def _were_many_in_use(runs: list[Run], before: float) -> bool:
-    return 4 * sum(run.query.in_use_since <= before for run in runs) > len(runs)
+    def _fits(self, run: Run, running: int, now: float) -> bool:
+        if self._is_familiar and run.pool.has_no_room_to_wait(now):
+            return False
+        return self._time_among(run.query, running) <= _FITS * run.budget
+
+    def _time_among(self, query: Query, running: int) -> float:
+        """Each guess can be too long: a usual time that was learned under load, or a calm pace."""
+        by_usual = query.history.usual * self._capacity.slowdown_among(running)
+        return min(by_usual, query.pace.among(running))

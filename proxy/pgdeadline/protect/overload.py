@@ -27,7 +27,7 @@ _SLOT_LASTS: Final = 1.0  # what runs for longer than is usual may be waiting fo
 _KEPT_FOR: Final = 0.05
 _MIN_WAIT: Final = 0.02  # or a client that tries again at once would spin
 _TIMEOUTS: Final = 3  # in a second, which show that waiting will not get everyone through
-_WORKERS_WAIT: Final = 0.1  # of their budget. Any more only if they have time to spare
+_HAD_TIME: Final = 0.8  # of its budget, so that it was not the wait that made it late
 _LONG_LINE: Final = 12  # fewer do little harm if they all start at once
 _MAX_IN_TURN: Final = 100  # to let in more in their order would stall the event loop
 _STUCK: Final = 200  # times as long as its last successes
@@ -51,7 +51,7 @@ class Overload:
         self._line = Line()
         self._holders: dict[Run, None] = {}  # of slots, the oldest first
         self._symptoms = Symptoms(self._capacity)
-        self._crowd = Crowd(0.0)
+        self._crowd = Crowd(self._capacity, self._line)
         self._follows_pause = False
         self._timeouts: deque[float] = deque(maxlen=_TIMEOUTS)
         self._needed_at = self._refused_at = -inf
@@ -64,6 +64,12 @@ class Overload:
 
     def slowdown(self) -> float:
         return max(1.0, self._capacity.slowdown())
+
+    def coming_slowdown(self) -> float:
+        """Of those that run now, who may be far more than ran beside those that have ended."""
+        if self.restraint is None:
+            return self.slowdown()
+        return max(self.slowdown(), self._capacity.slowdown_among(self._line.in_use))
 
     def is_one_of_many(self, query: Query) -> bool:
         """Whether it is too small a part of an overload to be blamed on its own."""
@@ -91,7 +97,7 @@ class Overload:
             self._give_up(run, f"{MAX_WAITING} statements were waiting", now)
         elif run.gives_up_at <= now:
             self._decide_overdue(run, now)  # it has no time to wait for a tick
-        elif self._crowds_pool(run.pool, now):
+        elif not run.is_like_worker and self._crowds_pool(run.pool, now):
             other = line.least_deserving(run, now)
             if other is not None and now - other.asked_at >= _MIN_WAIT:
                 self._give_up(other, "those that waited were using up the app's pool", now)
@@ -109,6 +115,11 @@ class Overload:
         self._holders[run] = None
         lasts = max(_SLOT_LASTS, 2 * query.history.usual * self.slowdown())
         self._line.take_slot(run, now + lasts, now)
+
+    def note_pace(self, run: Run, now: float) -> None:
+        """Of any success, even a query's first."""
+        if run.has_slot:
+            run.query.pace.note(now - run.began, self._line.running_beside(run, now))
 
     def note_success(self, run: Run, now: float) -> None:
         """Call it before its query's history takes it in."""
@@ -128,7 +139,7 @@ class Overload:
 
     def note_timeout(self, run: Run, now: float) -> None:
         """Refused workers lose far more than a few that are late, or late because they waited."""
-        had_time = now - run.began >= (1 - 2 * _WORKERS_WAIT) * run.budget
+        had_time = now - run.began >= _HAD_TIME * run.budget
         if not self._crowd.is_workers(now) or (had_time and self._capacity.wastes_much()):
             self._timeouts.append(now)
 
@@ -186,7 +197,7 @@ class Overload:
             if self._capacity.adjust(running, so_far, now - self._needed_at < STEP, now):
                 _accept_recent_times(queries)
             restraint.limit = self._capacity.limit
-            self._review_waiters(restraint.since, now)
+            self._review_waiters(now)
 
     def _begin(self, evidence: str, since: float, now: float) -> None:
         capacity, running = self._capacity, self._line.in_use
@@ -196,7 +207,7 @@ class Overload:
         self.restraint = Restraint(Kind.OVERLOAD, self._enforces, evidence, now)
         self.restraint.limit, self._needed_at = capacity.limit, now
         self._follows_pause = self._pauses.is_catching_up(now)
-        self._crowd = Crowd(self._symptoms.piled_since(now))
+        self._crowd.begin(self._symptoms.piled_since(now), now)
         self._restraints.begin(self.restraint)
 
     def _time_to_keep(self, run: Run, now: float) -> float:
@@ -206,39 +217,22 @@ class Overload:
             return min(3 * expected + run.budget / 10, 0.8 * left)
         return _time_needed(run, self.slowdown()) if expected < inf else 0.5 * left
 
-    def _review_waiters(self, since: float, now: float) -> None:
+    def _review_waiters(self, now: float) -> None:
         waiters = self._line.waiters()
-        helps = now - since < _ONSET / 2 or self._capacity.has_helped()
-        self._crowd.look(waiters, self._holders, helps, now)
+        self._crowd.look(waiters, self._holders, now)
         spares_workers = self._crowd.may_be_workers(now) and not self._is_turning_away(now)
         for run in waiters:
             self._needed_at = now
             trouble = run.query.trouble
             if run.stage is not Stage.WAITING:
                 continue
-            if spares_workers and self._is_wait_a_risk(run, now):
+            if spares_workers and self._crowd.is_wait_a_risk(run, now):
                 self._admit_up_to(run, now)
             elif run.gives_up_at <= now:
                 self._decide_overdue(run, now)
             elif trouble is not None and trouble.is_proven and trouble.trial is not None:
                 self._woken.append(run)  # its own restraint may refuse it now
         self._fill(now)
-
-    def _is_wait_a_risk(self, run: Run, now: float) -> bool:
-        """Other replicas may take the time that we leave, and then our workers only run late."""
-        line, history = self._line, run.query.history
-        took = max(history.recent, history.usual * self.slowdown()) or inf
-        if inf > took > run.budget:
-            return False  # to start would not save it
-        # Its recent times lag behind while more are let in.
-        if_all_start = max(
-            took * (1 + line.waiting / max(1, line.in_use)),
-            history.usual * self._capacity.slowdown_among(line.in_use + line.waiting),
-        )
-        if if_all_start > run.due - now and not self._crowd.is_workers(now):
-            return False  # too many for a batch
-        least = _WORKERS_WAIT * run.budget
-        return now - run.asked_at >= least and run.due - now < 2 * if_all_start + least
 
     def _decide_overdue(self, run: Run, now: float) -> None:
         """Until work is being lost it starts past the limit, but in a flood only as a last hope."""

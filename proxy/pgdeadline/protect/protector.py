@@ -172,7 +172,7 @@ class Protector:
             del self._timed[run]
             self._note_overrun(run, now)
         self._pauses.tick(seconds)
-        self._troubles.tick(self._overload.slowdown(), now)
+        self._troubles.tick(self._overload.coming_slowdown(), now)
         self.giving_way.tick(self._overload.holders(), now)
         if not self._overload.is_calm():
             for pool in self._pools:
@@ -189,6 +189,7 @@ class Protector:
         query, history, took = run.query, run.query.history, now - run.began
         if query.stands_for_any:
             return
+        self._overload.note_pace(run, now)
         if not history.count:
             history.begin(took, 1.0 if self._overload.is_calm() else self._overload.slowdown(), now)
         elif run.began >= self._pauses.running_since(now):

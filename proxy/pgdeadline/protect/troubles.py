@@ -149,7 +149,7 @@ class Troubles:
             self._stop_stuck(query, oldest.enforced, evidence, now)
         elif (
             age >= max(_STALLED_AFTER, 10 * history.usual, 2 * history.peak)
-            and age >= 2 * history.usual * self._slowdown
+            and age >= 2 * max(history.usual * self._slowdown, history.recent)
             and (history.is_known() or count >= 2 * MIN_COPIES)
             and _crowds_others_out(copies, count, age, now)
             and not self._pauses.is_catching_up(now)

@@ -14,6 +14,7 @@ from pgdeadline.protect.traffic import tables_in
 from pgdeadline.sql.fingerprint import Fingerprint, stands_for_any
 
 SLACK: Final = 0.005  # a server's timer may fire this early
+_PACE_KEPT: Final = 0.75  # at each run
 _WRITES: Final = re.compile(r"(?i)\b(?:insert|update|delete|merge|call|nextval)\b")
 _LOCKS_ROWS: Final = re.compile(r"(?i)\bfor (?:no key |key )?(?:update|share)\b")
 _ADVISORY: Final = re.compile(r"(?i)\bpg_advisory_(?:xact_)?lock")
@@ -40,6 +41,21 @@ class Share:
 
     def charge(self, seconds: float, now: float) -> None:
         self._used, self._used_at = self.lately(now) + seconds, now
+
+
+class Pace:
+    """A query's time for each statement that runs beside it, which needs no usual time."""
+
+    def __init__(self) -> None:
+        self._seconds = self._running = 0.0
+
+    def note(self, seconds: float, running: float) -> None:
+        self._seconds = _PACE_KEPT * self._seconds + seconds
+        self._running = _PACE_KEPT * self._running + max(1.0, running)
+
+    def among(self, running: int) -> float:
+        """Too long, if it was measured on a server with room."""
+        return running * self._seconds / self._running if self._running else inf
 
 
 class Login:
@@ -79,6 +95,7 @@ class Query:
         self.last_restraint: Restraint | None = None  # its short timeouts can outlast it
         # Overload owns these.
         self.share = Share()
+        self.pace: Final = Pace()
         self.is_unaffected = False  # the overload has not slowed it, so it is no part of it
         self.led_to_load_at = -inf  # when a transaction that it began last ran what is
 
