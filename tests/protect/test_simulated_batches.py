@@ -59,6 +59,24 @@ def test_workers_that_take_seconds_to_start_are_not_made_late(seed):
     assert {outcome for _, outcome in world.run(END).outcomes()} == {"ok"}, world.story()
 
 
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["fixed", "grows", "per request"])
+@pytest.mark.parametrize(("seconds", "known_rate"), [(0.5, 3), (1.2, 30), (2.4, 3)])
+def test_workers_that_run_the_apps_own_queries_through_its_pool(
+    replicas, kind, seconds, known_rate
+):
+    """While they start, nothing tells them from a spike but that they would all get through."""
+    world = World(replicas, replicas=replicas)
+    app = innocents(world, world.app(150, kind))
+
+    def make():
+        return Sql(f"SELECT batch {world.random.randrange(4)}", 0.016)
+
+    world.offer(app, "batch", known_rate, make, end=START)
+    threads(world, app, 64, make, seconds / 64)
+    assert {outcome for _, outcome in world.run(END).outcomes()} == {"ok"}, world.story()
+
+
 def test_a_batch_with_time_to_spare_still_makes_way_for_another_login():
     world = World(0, budget=5.0, favours_short=False)
     world.offer(world.app(50), "page", 20, lambda: Sql("SELECT page", 0.02))
