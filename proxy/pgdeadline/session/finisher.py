@@ -116,7 +116,7 @@ class Finisher:
         else:
             self._note_outcome(execution, started, was_failed, now)
             self._answer(execution, at_ready)
-        self._sender.follow_tail(now)
+        self._sender.tail.follow(now)
 
     def _follow_up(self, execution: Execution, now: float) -> bool:
         """Whether there was something more to send."""

@@ -12,7 +12,7 @@ from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import Prepared, PreparedNames
 from pgdeadline.protocol.reply_stream import ReplyStream
 from pgdeadline.protocol.request import NO_STATEMENT, Request, RequestType
-from pgdeadline.protocol.server_state import Batch, Block, ServerState
+from pgdeadline.protocol.server_state import Block, ServerState
 from pgdeadline.session import bulk_cancel, retries
 from pgdeadline.session.aborted import AbortedTransaction
 from pgdeadline.session.budgets import Budgets
@@ -32,6 +32,7 @@ from pgdeadline.session.job import NO_JOB, Job
 from pgdeadline.session.limit_sql import LOCK
 from pgdeadline.session.reporter import Reporter
 from pgdeadline.session.reservation import Reservation
+from pgdeadline.session.tail import Tail
 from pgdeadline.session.watchdog import Watchdog
 from pgdeadline.sql.statement import Command
 from pgdeadline.wire import messages, quick
@@ -75,7 +76,8 @@ class Sender:
         self._aborted = aborted
         self._idle = idle
         self._reporter = reporter
-        self._commit_in_flight = self._copy_in_flight = False
+        self.tail: Final = Tail(backend, queue, state, names, injector.mender, watchdog)
+        self._commit_in_flight = False
         # Behind a pooler, the last unnamed statement that came without its Bind, and its Parse.
         self._unnamed: Prepared | None = None
         self._unnamed_parse = b""
@@ -90,9 +92,7 @@ class Sender:
         queue, state, request = self._queue, self._state, job.request
         self._reservation.end()
         self._commit_in_flight = job.is_commit() or self.may_be_committing()
-        self._copy_in_flight = job.statement.copies or (
-            self._copy_in_flight and not queue.is_empty()
-        )
+        self.tail.note_request(job)
         execution = self._execution(job, injection, now)
         has_own = request.executes and not job.starts_by_ending_transaction()
         execution.transaction = job.transaction if has_own else self._budgets.transaction()
@@ -298,27 +298,6 @@ class Sender:
             data = own_sql.as_query(Sql((b"COMMIT", *mend.commands), mend.values))
         self._queue.send(data, b"Q", execution, Purpose.END_WRAPPER)
 
-    def mend_pooled(self, now: float) -> None:
-        """Call it before each write. PgBouncer keeps the backend for what follows the end of a
-        transaction in the same write. The client's answer does not wait for that."""
-        if not (self._injector.mender.may_have_leaked() and self._may_send_tail()):
-            return
-        sql = self._injector.mender.take_pooled_mend()
-        if sql is None:
-            return
-        if self._backend.replication or self._names.borrow_unnamed(None):
-            data = own_sql.as_query(sql)
-        else:
-            data = own_sql.as_extended(sql, self._names, None)[0] + messages.SYNC
-        execution = Execution(NO_JOB, self._state, now)
-        execution.own_purpose, execution.waits_for_pooler = Purpose.MEND_POOLED, True
-        self._queue.send_tail(data, execution, Purpose.MEND_POOLED)
-        self.follow_tail(now)
-
-    def follow_tail(self, now: float) -> None:
-        if self._queue.has_tail() and self._queue.is_empty():
-            self._watchdog.watch(self._queue.expect_tail(), now)
-
     def catch_late_timer(self, execution: Execution, in_block: bool, now: float) -> None:
         """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
         injection = self._injector.plan_restore() if in_block else NO_INJECTION
@@ -341,20 +320,6 @@ class Sender:
             or (last is not None and last.subject.in_timed_batch)
         )
         return execution
-
-    def _may_send_tail(self) -> bool:
-        """Whether it would be read between transactions, whatever becomes of what is ahead."""
-        queue, state, last = self._queue, self._state, self._queue.last()
-        if state.in_block() or state.batch() is not Batch.NONE or queue.has_tail():
-            return False
-        if self._watchdog.is_cancel_in_flight():
-            return False
-        if last is None:
-            return True
-        # Within a batch a Query may be skipped, and Postgres 18 does not commit it.
-        ends_batch = last.kinds.endswith(b"S") or not last.subject.was_in_batch
-        # After a COPY, PgBouncer before 1.22.1 forgets how many answers are still to come.
-        return last.is_synced() and ends_batch and not self._copy_in_flight
 
     def _send_to_pooler(self, data: bytes, kinds: bytes, purpose: Purpose, now: float) -> None:
         """The client's batch is left as it is, since it may be answered meanwhile."""

@@ -459,7 +459,7 @@ class Session:
         if ending.takes_requests() and ending.client() is Client.LEAVING and admission.is_queued():
             ending.abandon(now)
         if self._backend.is_pooled() and ending.takes_requests():
-            self._sender.mend_pooled(now)
+            self._sender.tail.send(now)
         if ending.end() is None:
             admission.review(has_work(self._queue), now)
             self._presence.update(now)
