@@ -1,6 +1,7 @@
 """A pooler's backend does not keep a budget that a function has saved."""
 
 import re
+import time
 
 import pytest
 
@@ -278,3 +279,46 @@ def test_a_databases_new_limit_may_be_that_of_a_budget(
     for _ in range(3):
         client.run(TAG + "SELECT 1")
     assert client.value("SHOW lock_timeout") == limit
+
+
+@pytest.fixture
+def numbered(postgres, database, servers, start_proxy, log_in):
+    """A client of a pooler that is known at once not to be PgBouncer."""
+    postgres.sql(ATOMIC.format("'lock_' || 'timeout'"), database=database)
+    proxy = start_proxy(servers.enter_context(PgDog(postgres)))
+    return log_in(proxy, database=database, user="scram_user")
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "SET default_transaction_read_only = on",
+        "SELECT current_setting('lock_timeout'), set_config('lock_timeout', '2s', true)",
+        "RESET lock_timeout",
+        "SET lock_timeout = 0",
+    ],
+)
+def test_what_chooses_no_limit_keeps_no_leak_from_being_reset(numbered, before):
+    def is_mended():
+        numbered.run("/*timeout='20s',lock_timeout='15s'*/ SELECT 1")
+        return numbered.value("SHOW lock_timeout") == "0"
+
+    numbered.run(before)
+    assert numbered.value(TAG + "SELECT again()") == "9001ms"
+    wait_until(is_mended)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        "DO $$BEGIN SET lock_timeout TO 999; END$$",
+        "SELECT set_config('lock_timeout', '999', false)",
+    ],
+)
+def test_a_client_of_another_pooler_may_choose_the_value_of_a_budget(numbered, choose):
+    numbered.run("/*timeout='20s',lock_timeout='999ms'*/ SELECT 1")
+    numbered.run(choose)
+    for _ in range(3):
+        time.sleep(0.11)  # a check may be due again
+        numbered.run(TAG + "SELECT 1")
+    assert numbered.value("SHOW lock_timeout") == "999ms"

@@ -118,6 +118,16 @@ def test_a_leak_is_not_reset_where_it_has_replaced_more_than_the_default(is_seen
     assert 0 < rig.server.session[LOCK] <= 5000
 
 
+def test_a_leak_that_has_replaced_another_is_reset():
+    rig = rig_with(saves=True)
+    for sql in ["BEGIN", WRITE.format("5s", 0), WRITE.format("300ms", 0), "COMMIT"]:
+        rig.query(sql)
+    for _ in range(2):
+        rig.wait(1)
+        rig.query(WRITE.format("9s", 0))
+    assert rig.server.session[TIMER] == 0
+
+
 def test_a_request_waits_for_two_checks_at_most():
     leaks = [{TIMER: limit, LOCK: 0} for limit in range(1001, 2001, 10)]
     rig = Rig(pooled=True, pid=7, unequal=leaks)

@@ -9,10 +9,11 @@ from pgdeadline.session.leaks import Suspects
 from pgdeadline.session.limit_sql import LOCK, NAMES, STATEMENT
 from pgdeadline.wire import quick
 
+# FOR SHARE of the view pg_settings would count as a write, and fail on a standby.
 _CHECK: Final = (
     b"SELECT name,setting,reset_val,"
     b"CASE WHEN pg_catalog.concat_ws(':',name,setting,reset_val)=ANY(%b)"
-    b"THEN pg_catalog.set_config(name,NULL,false)END FROM pg_catalog.pg_settings"
+    b"THEN pg_catalog.set_config(name,NULL,false)END FROM pg_catalog.pg_show_all_settings()"
     b" WHERE source='session' AND name IN('statement_timeout','lock_timeout')" + NO_PLAIN_READ,
 )
 

@@ -46,7 +46,8 @@ class PoolLeaks:
         )
 
     def note_given(self, suspects: Suspects) -> None:
-        for suspect, own in suspects.items():
+        for suspect, replaced in suspects.items():
+            own = self._given.get((suspect[0], replaced), replaced)  # it may be a leak itself
             earlier = self._given.get(suspect, 0)
             if suspect[0] not in self._chosen:
                 self._given[suspect] = min(own, earlier) or max(own, earlier)

@@ -281,7 +281,7 @@ class Responder:
             self._injector.note_revoked()
         elif _has_found_rule(purpose, failure):
             self._backend.account.note_failed_rule_check()
-        elif purpose is Purpose.MEND_POOLED or purpose is Purpose.END_WRAPPER:
+        elif purpose is Purpose.MEND_POOLED or execution.wrapper_ended:
             self._injector.mender.note_failed_pooled_mend()
         others = [each.subject for each in queue.fail() if each.subject is not execution]
         self._undo_names(execution, others)
