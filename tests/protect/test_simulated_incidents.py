@@ -97,6 +97,17 @@ def test_a_spike_keeps_the_server_at_useful_work(seed):
     assert world.run(AFTER).work_done("spike", START, END) >= 0.9, world.story()
 
 
+@SEEDS
+def test_a_spike_in_which_no_query_repeats_is_not_taken_for_a_batch(seed):
+    world = World(seed)
+    app = innocents(world, world.app(200))
+    world.offer(app, "spike", 250, lambda: Sql(f"SELECT {world.random.random()}", 0.02), START, END)
+    while not world.log:
+        world.run(world.now + 0.01)
+    pile = world.server.running()
+    assert max(world.run(world.now + 0.05).server.running() for _ in range(60)) <= pile + 5
+
+
 def benchmark_spike(replicas=1, kind="fixed", is_joined=False, **shape):
     """The mean score of the benchmark's spike over a few seeds."""
     scores = []

@@ -301,10 +301,12 @@ class Overload:
         return wait < 0.8 * (like.gives_up_at - like.asked_at)  # it is only an average
 
     def _admit_up_to(self, last: Run, now: float) -> None:
-        """With those whose turn comes before it."""
-        line = self._line
+        """With those whose turn comes before it, unless nothing shows that they would finish."""
+        line, is_workers = self._line, self._crowd.is_workers(now)
         while last.stage is Stage.WAITING:
-            run = (line.next(now) if line.waiting <= _MAX_IN_TURN else None) or last
+            run = line.next(now) if line.waiting <= _MAX_IN_TURN else None
+            if run is None or not (is_workers or run.query.history.count):
+                run = last
             self._admit(run, now)
             self._woken.append(run)
 
