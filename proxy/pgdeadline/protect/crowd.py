@@ -60,10 +60,11 @@ class Crowd:
     def is_wait_a_risk(self, run: Run, now: float) -> bool:
         """Other replicas may take the time that we leave, and then our workers only run late."""
         line, query, is_workers = self._line, run.query, self.is_workers(now)
-        if now - run.asked_at < (_WORKERS_WAIT if is_workers else _MARGIN) * run.budget:
-            return False
+        waited = now - run.asked_at
         if not query.history.count:
-            return is_workers
+            return is_workers and waited >= _MARGIN * run.budget
+        if waited < (_WORKERS_WAIT if is_workers else _MARGIN) * run.budget:
+            return False
         slowed = query.history.usual * max(1.0, self._capacity.slowdown())
         took = max(query.history.recent, min(slowed, self._time_among(query, line.in_use)))
         if took > run.budget:
