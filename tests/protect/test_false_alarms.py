@@ -11,6 +11,7 @@ import psycopg
 
 from tests.protect.live import PACED, READ, USER, WARM_UP
 from tests.protect.migrations import migrate, migrated
+from tests.support.wait import wait_until
 
 FLAGS = ("--protect", "--timeout", "30s")
 
@@ -60,8 +61,9 @@ def batch_that_takes_the_whole_pool(app):
     time.sleep(WARM_UP)
     for _ in range(12):
         jobs.append(app.start(app.request, "batch", pool, "SELECT pg_sleep(1.5) FROM pace"))
-        time.sleep(0.08)
-    assert not any(job.result() for job in jobs)
+        wait_until(lambda: len(jobs) > 1 or app.server.running("pg_sleep(1.5) FROM pace"))
+        time.sleep(0.08)  # from the first one's start, or a long stall would make a flood of them
+    assert [job.result() for job in jobs] == [None] * 12, app.restraints()
     app.assert_left_alone()
 
 

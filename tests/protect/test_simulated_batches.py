@@ -77,6 +77,18 @@ def test_workers_that_run_the_apps_own_queries_through_its_pool(
     assert {outcome for _, outcome in world.run(END).outcomes()} == {"ok"}, world.story()
 
 
+@pytest.mark.parametrize("late", [0.1, 0.2])
+def test_a_few_jobs_that_come_close_together_by_chance_are_no_flood(late):
+    """Twelve take the app's whole pool within a second, and a stall holds up the first."""
+    world, job = World(0, budget=30), Sql("SELECT job", sleep=1.5)
+    app = world.app(12)
+    world.offer(app, "innocent", 20, lambda: Sql("SELECT by key"))
+    for number in range(12):
+        world.at(START + max(late, 0.08 * number), lambda: app.submit(world.request("batch", job)))
+    assert world.run(END).outcomes()["batch", "ok"] == 12, world.story()
+    assert world.log == []
+
+
 def test_a_batch_with_time_to_spare_still_makes_way_for_another_login():
     world = World(0, budget=5.0, favours_short=False)
     world.offer(world.app(50), "page", 20, lambda: Sql("SELECT page", 0.02))

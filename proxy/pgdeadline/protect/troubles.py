@@ -8,7 +8,7 @@ In both, one copy at a time is a trial, so that a recovery shows at once.
 """
 
 from itertools import islice
-from math import inf
+from math import inf, sqrt
 from typing import Final
 
 from pgdeadline.durations import show_duration
@@ -280,9 +280,9 @@ def _others_served(copies: list[Run]) -> int:
 
 
 def _crowds_others_out(copies: list[Run], count: int, age: float, now: float) -> bool:
-    """A batch or a few workers arrive together or slowly."""
+    """A batch or a few workers arrive together or slowly, though by chance some come closer."""
     keeps_coming = count > len(copies) or now - copies[-2].began < age / 2
-    is_flood = keeps_coming and count >= _FLOOD * age
+    is_flood = keeps_coming and count - sqrt(count) >= _FLOOD * age
     return 4 * _others_served(copies) >= count and (is_flood or age >= _MAX_SHORT_TIMEOUT)
 
 
