@@ -196,19 +196,21 @@ def test_a_poolers_backend_is_mended_before_the_proxy_has_asked_about_set_config
 
 @pytest.mark.parametrize(("before", "chosen"), [("0", "1min"), ("1min", "0")])
 @pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("name", ["statement_timeout", "lock_timeout"])
 def test_a_limit_that_is_set_between_two_equal_budgets_is_kept(
-    request, proxy, database, log_in, pooled, before, chosen
+    request, proxy, database, log_in, name, pooled, before, chosen
 ):
     client = (
         request.getfixturevalue("session_pooled")[1] if pooled else log_in(proxy, database=database)
     )
     leak_a_budget(client)
-    client.run(f"SET statement_timeout = '{before}'")
-    for sql in ["BEGIN", TAG + "SELECT 1", f"SET statement_timeout = '{chosen}'"]:
+    client.run(BECOMES_A_SAVER.replace("statement_timeout", name))
+    client.run(f"SET {name} = '{before}'")
+    for sql in ["BEGIN", TAG + "SELECT 1", f"SET {name} = '{chosen}'"]:
         client.run(sql)
     assert client.value(TAG + "SELECT patient(true)").endswith("ms")
     client.run("COMMIT")
-    assert client.value("SHOW statement_timeout") == chosen
+    assert client.value(f"SHOW {name}") == chosen
 
 
 def test_a_string_that_ends_its_block_leaves_a_poolers_backend_its_own_limit(session_pooled):
@@ -281,6 +283,26 @@ def test_a_databases_new_limit_may_be_that_of_a_budget(
     assert client.value("SHOW lock_timeout") == limit
 
 
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_backend_of_pgbouncer_keeps_its_own_limit_that_equals_a_budget(
+    postgres, database, servers, start_proxy, log_in, is_default
+):
+    pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2, server_round_robin=1))
+    client = log_in(knows_pgbouncer(start_proxy(pooler)), database=database)
+    first, second = [log_in(pooler, database=database) for _ in range(2)]
+    client.run(TAG + "SELECT 1")
+    first.run("BEGIN")
+    if is_default:
+        postgres.sql(f"ALTER DATABASE {database} SET lock_timeout = 77")
+    second.run("SELECT 1" if is_default else "SET lock_timeout = 77")
+    first.run("COMMIT")
+    for _ in range(0 if is_default else 3):  # a value that was SET is known once it has been met
+        client.run(TAG + "SELECT 1")
+    for _ in range(4):
+        client.run("/*timeout='20s',lock_timeout='77ms'*/ SELECT 1")
+    assert on_both_backends(first, second, "SHOW lock_timeout") == ["0", "77ms"]
+
+
 @pytest.fixture
 def numbered(postgres, database, servers, start_proxy, log_in):
     """A client of a pooler that is known at once not to be PgBouncer."""
@@ -313,6 +335,7 @@ def test_what_chooses_no_limit_keeps_no_leak_from_being_reset(numbered, before):
     [
         "DO $$BEGIN SET lock_timeout TO 999; END$$",
         "SELECT set_config('lock_timeout', '999', false)",
+        "SELECT set_config('lock_' || 'timeout', '999', 'f')",
     ],
 )
 def test_a_client_of_another_pooler_may_choose_the_value_of_a_budget(numbered, choose):

@@ -43,6 +43,10 @@ REPLACE = re.compile(
     r"|\('\{(.*?)\}'::text\[\]\)\[array_position\('\{\2\}'::text\[\],current_setting\('\1'\)\)\])"
     r",(true|false)\)END"
 )
+MEND = re.compile(
+    r"CASE current_setting\('(\w+)'\)WHEN CASE WHEN (.*?END) IS NOT NULL "
+    r"THEN set_config\('\1',NULL,true\)END THEN set_config\('\1',NULL,false\)END"
+)
 UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
 
@@ -517,6 +521,11 @@ class Postgres:
         self._give(name, value) if is_local == "true" else self._set(name, value)
         return self._show(name)
 
+    def _mend(self, name, column):
+        before = self.setting(name)
+        if self._replace(column) and before == self.defaults[name]:
+            self._set(name, self.defaults[name])
+
     def _check(self, sql):
         """Of the limits that are set for the session. It resets those that it lists."""
         rows, listed = b"", re.search(r"ANY\('\{(.*?)\}'", sql)[1].split(",")
@@ -542,6 +551,8 @@ class Postgres:
             return []
         if not self.may_call:
             raise Failure("42501")
+        if mends := MEND.findall(sql):
+            return [self._mend(*each) for each in mends]
         values = []
         for column in COLUMN.findall(sql):
             copy, restored, ours, own, source, compared, bound, leaks, new, replace, read = column

@@ -89,6 +89,16 @@ def test_a_client_keeps_a_limit_that_looks_like_ours():
     assert rig.server.session[TIMER] == 1001
 
 
+def test_so_does_one_that_sets_it_before_its_connection_is_known_to_be_pooled():
+    rig = Rig(pid=7)
+    rig.traits.account("app", "app").pool_leaks.note_given({(STATEMENT, 1001): 0})
+    rig.query("SET statement_timeout=1001")
+    for _ in range(3):
+        rig.wait(1)
+        rig.query(WRITE.format("5s", 0))
+    assert rig.server.session[TIMER] == 1001
+
+
 def test_a_default_that_looks_like_ours_is_no_leak():
     rig = rig_with()
     rig.query(WRITE.format("1s", 0))

@@ -268,6 +268,32 @@ FIELDS = {
             "PREPARE p AS SELECT set_config('statement_timeout', '0', false)",
         ],
     },
+    "limit_choices": {
+        ((1, Value.OTHER),): [
+            "SET /* why */ lock_timeout = 999",
+            "SET lock_timeout = 999; RESET lock_timeout",
+            "SELECT set_config('lock_timeout'::text, '999', 'f')",
+            "SELECT set_config('lock_timeout', $1, $2)",
+            "SELECT set_config('lock_timeout', '9', false), set_config('lock_timeout', '1', true)",
+            "CREATE TABLE t AS SELECT set_config('lock_timeout', '999', false)",
+            f"SELECT {'1,' * 9000} set_config('lock_timeout', '999', false)",
+            "DO $$BEGIN SET lock_timeout TO 999; END$$",
+        ],
+        ((0, Value.ZERO),): ["SET statement_timeout = 0"],
+        ((0, Value.OTHER), (1, Value.OTHER)): [
+            "SELECT set_config($1, $2, false)",
+            "SELECT set_config((SELECT name FROM t), f(1, true), $1)",
+        ],
+        ((0, Value.DEFAULT), (1, Value.DEFAULT)): ["RESET ALL", "DISCARD ALL"],
+        (): [
+            "SHOW lock_timeout",
+            "SET LOCAL lock_timeout = 999",
+            "SELECT set_config($1, f($2, 1), true), set_config('role', 'a', false)",
+            "SELECT current_setting('lock_timeout'), set_config('lock_timeout', '2s', true)",
+            "CREATE FUNCTION f() RETURNS text RETURN set_config('lock_timeout', '1', false)",
+            "ALTER ROLE r SET lock_timeout = 999",
+        ],
+    },
     "timeout_set_locally": {
         Value.ZERO: [
             "SET LOCAL statement_timeout = 0",

@@ -244,7 +244,8 @@ class TimeoutInjector:
         is_unsafe = suspends or (may_leak and not (will_ask or self._placement.can_mend()))
         limit = 0 if is_unsafe else milliseconds(left)
         wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
-        return limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
+        wanted = limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
+        return self._backend.account.pool_limits.unlike_known(wanted)
 
     def _search(self, job: Job, wanted: Limits) -> Injection | None:
         budget = job.budget

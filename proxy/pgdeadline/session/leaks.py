@@ -32,7 +32,7 @@ class Leaks:
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
-        self._is_chosen = False  # the client has set statement_timeout since our last limit
+        self._chosen: list[int] = []  # the settings that the client has set since our last limit
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._is_confirmed = False  # all that are unchecked have leaked
 
@@ -113,24 +113,28 @@ class Leaks:
         self._unchecked.clear()
         self._awaits_row, self._is_confirmed = awaits_row, False
 
-    def note_choice(self, text: bytes, of_timeout: bool) -> None:
+    def note_choice(self, which: int, text: bytes) -> None:
         """The client sets a limit for the session, which stays even if it spells out ours."""
-        self._running = {k: own for k, own in self._running.items() if b"%d" % k[1] not in text}
-        self._is_chosen |= of_timeout
+        for suspect in list(self._running):
+            if suspect[0] == which and b"%d" % suspect[1] in text:
+                del self._running[suspect]
+        if which not in self._chosen:
+            self._chosen.append(which)
 
     def note_own(self, own: Limits, applied: Limits) -> None:
         """A choice overwrites what has leaked before it, so a leak can only have replaced that."""
-        if self._is_chosen:
+        if self._chosen:
             for suspect in self._running:
-                if suspect[0] == STATEMENT:
-                    self._running[suspect] = own[STATEMENT]
-            self._is_chosen = not applied[STATEMENT]  # ours can leak again from here on
+                if suspect[0] in self._chosen:
+                    self._running[suspect] = pick(suspect[0], own)
+            # Where one of ours is in force, it can leak again from here on.
+            self._chosen = [which for which in self._chosen if not pick(which, applied)]
 
     def note_rollback(self) -> None:
         self._running.clear()
 
     def note_transaction_end(self) -> None:
-        self._is_chosen = False
+        self._chosen.clear()
         if self._running or self._covered:
             self._unchecked.update(self._covered)
             self._unchecked.update(self._running)

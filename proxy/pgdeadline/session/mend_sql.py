@@ -16,6 +16,11 @@ _CHECK: Final = (
     b"THEN pg_catalog.set_config(name,NULL,false)END FROM pg_catalog.pg_show_all_settings()"
     b" WHERE source='session' AND name IN('statement_timeout','lock_timeout')" + NO_PLAIN_READ,
 )
+# A value that turns out to be the default was no leak, so the mending is taken back.
+_UNLESS_DEFAULT: Final = (
+    b"CASE pg_catalog.current_setting('%b')WHEN CASE WHEN %b IS NOT NULL "
+    b"THEN pg_catalog.set_config('%b',NULL,true)END THEN pg_catalog.set_config('%b',NULL,false)END"
+)
 
 
 def mend(leaked: Suspects) -> Sql:
@@ -55,7 +60,7 @@ def _replacements(which: int, suspects: Suspects) -> list[bytes]:
 def _select(statement: int, lock: int) -> tuple[bytes, ...]:
     """Takes the number of values for each."""
     columns = [
-        limit_sql.replace(name, values > 2, False)
+        _UNLESS_DEFAULT % (name, limit_sql.replace(name, values > 2, False), name, name)
         for name, values in zip(NAMES, (statement, lock), strict=True)
         if values
     ]

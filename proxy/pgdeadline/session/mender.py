@@ -14,16 +14,11 @@ from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
 from pgdeadline.session.leaks import Leaks, Suspects
-from pgdeadline.session.limit_sql import LOCK, NAMES, NO_LIMITS, STATEMENT, Limits
+from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Command, SetLocal, Value
 
 _MAX_CHECKS: Final = 2  # one finds a leak, and the next resets it
-# Also within a DO. Neither 0 nor the default is loosened by a reset.
-_CHOOSES: Final = re.compile(
-    rb"(?i)\bset\s+(?:session\s+)?\"?(statement|lock)_timeout\"?(?:\s*=|\s+to)(?!\s*(?:0\b|default))"
-    rb"|'(statement|lock)_timeout'\s*,[^;]{0,200}?,\s*false"
-)
 _BARE: Final = (Command.BEGIN, Command.COMMIT, Command.ROLLBACK)
 _COMMENT: Final = re.compile(rb"/\*.*?(?:\*/|\Z)", re.DOTALL)
 
@@ -100,17 +95,14 @@ class Mender:
     def note_statement(self, job: Job) -> bool:
         """It has been sent. Returns whether it may set a limit for the session."""
         statement = job.statement
-        if self._backend.is_pooled() and statement.set_local is not SetLocal.ANYWHERE:
-            self._note_choices(job)
         if statement.is_only(Command.ROLLBACK):
             self.leaks.note_rollback()
-        elif statement.timeout_set is not None or (
-            statement.set_local is SetLocal.NEVER and NAMES[LOCK] in job.text.lower()
-        ):
-            text = _COMMENT.sub(b"", job.text)  # a tag spells out our limit too
-            self.leaks.note_choice(text, statement.timeout_set is not None)
-            return True
-        return False
+        for which, value in statement.limit_choices:
+            # A tag spells out our limit too.
+            self.leaks.note_choice(which, _COMMENT.sub(b"", job.text))
+            if value is Value.OTHER:  # a reset loosens neither 0 nor the default
+                self._pool.note_choice(which)
+        return len(statement.limit_choices) > 0
 
     def note_transaction_end(self, may_have_committed: bool) -> None:
         if not may_have_committed:
@@ -149,14 +141,6 @@ class Mender:
         was_known = self._pool.has_saver(now)
         self._has_found_leak = self._pool.read_check(mend_sql.read_check(rows), now)
         return self._pool.has_saver(now) and not (was_known or self._placement.can_mend())
-
-    def _note_choices(self, job: Job) -> None:
-        if job.statement.timeout_set is Value.OTHER:
-            self._pool.note_choice(STATEMENT)
-        if Command.OTHER in job.statement.commands:
-            for match in _CHOOSES.finditer(job.text):
-                is_lock = (match[1] or match[2]).lower() == b"lock"
-                self._pool.note_choice(LOCK if is_lock else STATEMENT)
 
     def _note_own(self, own: Limits, applied: Limits) -> Limits:
         self.leaks.note_own(own, applied)

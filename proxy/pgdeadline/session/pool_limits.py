@@ -26,6 +26,12 @@ class PoolLimits:
                 known += [own for own in pair if own not in known]
                 del known[:-MAX_KNOWN]
 
+    def unlike_known(self, limits: Limits) -> Limits:
+        """Or the mending would take a backend's own limit for a leak."""
+        if self.is_empty():
+            return limits
+        return self._unlike(STATEMENT, limits[STATEMENT]), self._unlike(LOCK, limits[LOCK])
+
     def variants(self, wanted: Limits, expected: Limits) -> Suspects:
         """What takes the place of `wanted` on a backend that has not the `expected` limits."""
         variants: Suspects = {}
@@ -33,9 +39,13 @@ class PoolLimits:
             limit = pick(which, wanted)
             for own in known if limit else []:
                 if own != pick(which, expected):
-                    limit = recognisable(limit + 1)
-                    while limit in known or limit == pick(which, expected):
-                        limit = recognisable(limit + 1)
+                    limit = self._unlike(which, limit + 1, pick(which, expected))
                     if limit < (own or MAX_MS):
                         variants[which, limit] = own
         return variants
+
+    def _unlike(self, which: int, limit: int, other: int = 0) -> int:
+        limit = recognisable(limit)
+        while 0 < limit < MAX_MS and (limit in self._known[which] or limit == other):
+            limit = recognisable(limit + 1)
+        return limit

@@ -282,15 +282,14 @@ class Classifier:
 
     def _note_settings(self, reader: CommandReader) -> None:
         first, rest = reader.first, reader.head[1:]
-        if first in QUERY_WORDS:
-            for name, arguments in reader.opt_out_arguments.items():
-                flag = _constant(arguments[1]) if len(arguments) == 2 else ""
-                if flag in ("true", "t", "on", "yes", "y", "1"):
-                    self._note_opt_out(name, _value(arguments[0]), True)
-                elif flag in ("false", "f", "off", "no", "n", "0", "null"):
-                    self._note_opt_out(name, _value(arguments[0]), False)
-        elif first in (b"reset", b"discard") and rest == [b"all"]:
+        for name in reader.mentions:
+            self._note_choice(name, Value.OTHER)
+        if first != b"create" or reader.stores_query:  # a routine's body does not run now
+            for name, arguments in reader.set_configs:
+                self._note_set_config(name, arguments, first in QUERY_WORDS)
+        if first in (b"reset", b"discard") and rest == [b"all"]:
             self._statement.changes_dialect = True
+            self._note_choice(b"", Value.DEFAULT)
             for name in OPT_OUTS:
                 self._note_opt_out(name, Value.DEFAULT, False)
         elif first in (b"set", b"reset") and rest:
@@ -300,9 +299,31 @@ class Classifier:
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
             self._unsafe |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
-            if name in OPT_OUTS:
+            if name in OPT_OUTS or name in TIMEOUTS:
                 value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
-                self._note_opt_out(name, value, local)
+                if name in OPT_OUTS:
+                    self._note_opt_out(name, value, local)
+                if not local:
+                    self._note_choice(name, value)
+
+    def _note_set_config(self, name: bytes, arguments: list[list[bytes]], runs: bool) -> None:
+        """An opt-out has to be certain, and a choice only possible."""
+        flag = _constant(arguments[-1]) if len(arguments) == (2 if name else 3) else ""
+        value = _value(arguments[0]) if name else Value.OTHER
+        local = flag in ("true", "t", "on", "yes", "y", "1")
+        is_certain = runs and (local or flag in ("false", "f", "off", "no", "n", "0", "null"))
+        if is_certain and name in OPT_OUTS:
+            self._note_opt_out(name, value, local)
+        if not local:
+            self._note_choice(name, value)
+
+    def _note_choice(self, name: bytes, value: Value) -> None:
+        """An empty name stands for both. A value stays, since what follows it may fail."""
+        choices = dict(self._statement.limit_choices)
+        for which, each in enumerate(TIMEOUTS):
+            if name in (each, b"") and choices.get(which) is not Value.OTHER:
+                choices[which] = value
+        self._statement.limit_choices = tuple(choices.items())
 
     def _note_opt_out(self, name: bytes, value: Value, local: bool) -> None:
         statement = self._statement

@@ -13,7 +13,8 @@ QUERY_WORDS: Final = frozenset(b"select insert update delete merge with values t
 _BEFORE_EXECUTE: Final = frozenset(b"explain analyze analyse verbose ) as".split())
 _ALL_SETTINGS: Final = (b"pg_settings", b"pg_show_all_settings")
 _ROUTINES: Final = (b"function", b"procedure")
-_MAX_CALL: Final = 64
+_MAX_CALL: Final = 64  # tokens of an argument
+_MAX_CALLS: Final = 64  # past it the first is forgotten
 
 
 def setting_name(token: bytes) -> bytes:
@@ -35,8 +36,9 @@ class CommandReader:
         self.copy_in = False
         self.freeze = False
         self.executes: bytes | None = None
-        # The value and is_local arguments of its last set_config of each of OPT_OUTS.
-        self.opt_out_arguments: dict[bytes, list[list[bytes]]] = {}
+        # Each set_config of a timeout with its other arguments. The name is empty if it is unknown.
+        self.set_configs: list[tuple[bytes, list[list[bytes]]]] = []
+        self.mentions: set[bytes] = set()  # of TIMEOUTS, in the body of a DO
         self.release = ReleaseReader() if first == b"select" else None  # until it is ruled out
         self._is_query = first in QUERY_WORDS
         self._previous = first
@@ -48,7 +50,6 @@ class CommandReader:
         self._call: list[bytes] | None = None  # set_config or current_setting, and what follows
         self._arguments: list[list[bytes]] | None = None
         self._argument_depth = 0
-        self._setting = b""  # that `_arguments` are for
 
     def ends_at_semicolon(self) -> bool:
         """The actions of a rule and the body of a routine have semicolons of their own."""
@@ -93,17 +94,26 @@ class CommandReader:
             literal = call[2][:1] == b"'" and b"\\" not in name
             known = literal and call[3:-1] in ([], [b"::", b"text"])
             self.uses_timeouts |= not known or name in TIMEOUTS
-            if known and call[0] == b"set_config":
-                self.changes_dialect |= name in DIALECT_SETTINGS
-                if name in OPT_OUTS and token == b",":
-                    self._setting, self._arguments = name, [[]]
-                    self._argument_depth = 0
+            if call[0] != b"set_config":
+                return
+            self.changes_dialect |= known and name in DIALECT_SETTINGS
+            if not known:
+                self._begin_arguments(b"", call[2:])
+            elif (name in OPT_OUTS or name in TIMEOUTS) and token == b",":
+                self._begin_arguments(name, [])
+
+    def _begin_arguments(self, name: bytes, tokens: list[bytes]) -> None:
+        arguments: list[list[bytes]] = [[]]
+        self._arguments, self._argument_depth = arguments, 0
+        self.set_configs.append((name, arguments))
+        del self.set_configs[:-_MAX_CALLS]
+        for token in tokens:
+            self._read_argument(arguments, token)
 
     def _read_argument(self, arguments: list[list[bytes]], token: bytes) -> None:
         if self._argument_depth == 0 and token == b")":
-            self.opt_out_arguments[self._setting] = arguments
             self._arguments = None
-        elif self._argument_depth == 0 and token == b"," and len(arguments) == 1:
+        elif self._argument_depth == 0 and token == b"," and len(arguments) < 3:
             arguments.append([])
         else:
             self._argument_depth += (token == b"(") - (token == b")")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from pgdeadline.sql.classify import Classifier
-from pgdeadline.sql.command import CommandReader
+from pgdeadline.sql.command import TIMEOUTS, CommandReader
 from pgdeadline.sql.dialects import Dialect, dialect
 from pgdeadline.sql.lexer import WINDOW, Lexer
 from pgdeadline.sql.statement import Command, Statement
@@ -88,6 +88,7 @@ def _read_do_body(command: CommandReader, text: bytes, start: int, end: int) -> 
         before = min(at - start, _MENTION_LENGTH)  # windows overlap, for words on their edge
         window = text[at - before : min(at + WINDOW, end)].lower()
         command.uses_timeouts |= _TIMEOUT_MENTION.search(window) is not None
+        command.mentions.update([name for name in TIMEOUTS if name in window])
         command.changes_dialect |= _DIALECT_MENTION.search(window) is not None
 
 

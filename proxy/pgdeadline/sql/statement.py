@@ -119,6 +119,8 @@ class Statement:
     deallocates: tuple[bytes, ...]  # b"" stands for DEALLOCATE ALL and DISCARD ALL
     # All it does is give up what outlives a rollback, so it may run even after an idle rollback.
     only_releases: bool
+    # Each limit that it may set for the session: 0 is statement_timeout, and 1 is lock_timeout.
+    limit_choices: tuple[tuple[int, Value], ...]
 
     def __init__(
         self,
@@ -145,6 +147,7 @@ class Statement:
         executes: tuple[bytes, ...] = (),
         deallocates: tuple[bytes, ...] = (),
         only_releases: bool = False,
+        limit_choices: tuple[tuple[int, Value], ...] = (),
     ) -> None:
         self.kind = kind
         self.set_local = set_local
@@ -169,6 +172,7 @@ class Statement:
         self.executes = executes
         self.deallocates = deallocates
         self.only_releases = only_releases
+        self.limit_choices = limit_choices
 
     def with_tags(self, tags: Tags | None) -> "Statement":
         """Copied by hand, as dataclasses.replace would take longer than a whole statement."""
@@ -178,6 +182,7 @@ class Statement:
             self.stores_query, self.changes_schema, self.copies, self.copy_in, self.changes_dialect,
             self.timeout_set, self.timeout_set_locally, self.idle_set, self.idle_set_locally,
             self.set_at, self.prepares, self.executes, self.deallocates, self.only_releases,
+            self.limit_choices,
         )  # fmt: skip
 
     def always_starts(self) -> bool:
