@@ -51,6 +51,7 @@ class Server:
         self.frozen_until = self.disk_until = 0.0
         self.crowding = 0.0  # the share of its speed that each statement beyond its cores costs
         self.head_start = 0.0  # seconds that the kernel gives one that wakes, ahead of the others
+        self.luck = 0.0  # the share that the kernel lets run to their end, however many wait
         self.is_fair = True  # in Postgres, those that wait for a row may pass each other
         self.holders, self.waiters = {}, {}
         self._computing, self._ends = {}, []
@@ -89,6 +90,11 @@ class Server:
     def compute(self, key, seconds, done):
         if self.favours_short and seconds < 0.001:  # as a kernel does for those that wake
             self.world.at(max(self.world.now, self.frozen_until) + seconds, done)
+        elif (
+            self.luck and self.running() > 4 * self.cores and self.world.random.random() < self.luck
+        ):
+            self.steal(seconds)
+            self.world.at(self.world.now + seconds, done)
         else:
             ahead = min(self.head_start, seconds / 2) * (len(self._computing) >= self.cores)
             self.steal(ahead)

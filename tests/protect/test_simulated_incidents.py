@@ -108,12 +108,12 @@ def test_a_spike_in_which_no_query_repeats_is_not_taken_for_a_batch(seed):
     assert max(world.run(world.now + 0.05).server.running() for _ in range(60)) <= pile + 5
 
 
-def benchmark_spike(replicas=1, kind="fixed", is_joined=False, **shape):
+def benchmark_spike(replicas=1, kind="fixed", is_joined=False, luck=0.0, **shape):
     """The mean score of the benchmark's spike over a few seeds."""
     scores = []
     for seed in range(3):
         world = scenes.small_machine(seed, replicas)
-        app = world.app(250, kind)
+        app, world.server.luck = world.app(250, kind), luck
         scenes.spike(world, app, **shape)
         if is_joined:
             scenes.late_replica(world, app)
@@ -134,8 +134,9 @@ def test_three_replicas_get_through_a_spike_as_well_as_one():
         (0.86, {"replicas": 3, "kind": "grows"}),
         (0.75, {"replicas": 3, "times": 6}),
         (0.76, {"is_joined": True}),
+        (0.89, {"luck": 0.2}),
     ],
-    ids=["costly", "growing pool", "steep", "new replica"],
+    ids=["costly", "growing pool", "steep", "new replica", "the lucky end first"],
 )
 def test_other_spikes_on_a_small_machine(least, variation):
     assert benchmark_spike(**variation) >= least

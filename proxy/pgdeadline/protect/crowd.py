@@ -16,7 +16,8 @@ from typing import Final
 from pgdeadline.protect.capacity import Capacity
 from pgdeadline.protect.line import Line
 from pgdeadline.protect.pool import Pool
-from pgdeadline.protect.work import Query, Run
+from pgdeadline.protect.symptoms import SEVERAL
+from pgdeadline.protect.work import Query, Run, Stage
 
 _FAMILIAR_AFTER: Final = 2.0
 _NEW_FOR: Final = 0.2  # a line that hardly moves is full of those who came while it formed
@@ -85,7 +86,7 @@ class Crowd:
         runs = [*waiters, *holders]
         in_use = sum(run.query.in_use_since <= self._piled_at - _FAMILIAR_AFTER for run in runs)
         self._is_familiar = 4 * in_use > len(runs)
-        if not self._has_outgrown and not all(self._fits(run, len(runs), now) for run in runs):
+        if not self._has_outgrown and self._is_too_large(runs, now):
             self._has_outgrown, self._limited_at = True, now
         self._sizes.append(len(runs))
         is_level = len(runs) <= self._sizes[0] + _LEVEL_WITHIN
@@ -106,6 +107,16 @@ class Crowd:
     def _are_more_waiting(self, pool: Pool, now: float) -> bool:
         """For a connection, where we cannot count them."""
         return pool.is_overtaxed(now) or (self._is_familiar and pool.has_no_room_to_wait(now))
+
+    def _is_too_large(self, runs: list[Run], now: float) -> bool:
+        """In a crowd the luckiest end first, so it also goes by the age of those that still run."""
+        size = len(runs)
+        overdue = sum(
+            (now - run.began) * size > _FITS * run.budget * self._line.running_beside(run, now)
+            for run in runs
+            if run.stage is Stage.RUNNING and run.query.history.count
+        )
+        return overdue >= SEVERAL or not all(self._fits(run, size, now) for run in runs)
 
     def _fits(self, run: Run, running: int, now: float) -> bool:
         if self._is_familiar and run.pool.has_no_room_to_wait(now):
