@@ -18,8 +18,8 @@ SLICE: Final = 65_536
 _TOKEN_COST: Final = 128
 COMMENT_BYTE_COST: Final = 32
 
-# What a DO body has to say to read or change a timeout, or to change the dialect.
-_TIMEOUT_MENTION: Final = re.compile(rb"statement_timeout|lock_timeout|reset\s{1,32}all")
+# What a DO body has to say to change a timeout without naming it, or to change the dialect.
+_RESET_ALL: Final = re.compile(rb"reset\s{1,32}all")
 _DIALECT_MENTION: Final = re.compile(
     rb"client_encoding|standard_conforming_strings|set\s{1,32}names|reset\s{1,32}all"
 )
@@ -87,8 +87,8 @@ def _read_do_body(command: CommandReader, text: bytes, start: int, end: int) -> 
             yield None
         before = min(at - start, _MENTION_LENGTH)  # windows overlap, for words on their edge
         window = text[at - before : min(at + WINDOW, end)].lower()
-        command.uses_timeouts |= _TIMEOUT_MENTION.search(window) is not None
         command.mentions.update([name for name in TIMEOUTS if name in window])
+        command.uses_timeouts |= len(command.mentions) > 0 or _RESET_ALL.search(window) is not None
         command.changes_dialect |= _DIALECT_MENTION.search(window) is not None
 
 
