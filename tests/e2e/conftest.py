@@ -58,7 +58,7 @@ def client(proxied):
     return proxied()
 
 
-@pytest.fixture(params=[helpers.simple, helpers.unnamed, helpers.prepared])
+@pytest.fixture(params=helpers.SENDS)
 def send(request):
     return request.param
 

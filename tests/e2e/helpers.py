@@ -33,6 +33,9 @@ def prepared(client, sql):
     return replies if replies.errors else client.ask(bind(statement="s") + execute() + SYNC)
 
 
+SENDS = [simple, unnamed, prepared]
+
+
 def milliseconds(setting):
     """Reads a value as SHOW writes it."""
     number = setting.rstrip("mindhs")

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.e2e.helpers import LIMITS, timeout
+from tests.e2e.helpers import LIMITS, SENDS, timeout
 from tests.e2e.savers import ATOMIC, BECOMES_A_SAVER, NOT_YET_A_SAVER, PEEK
 from tests.support.wait import wait_until
 from tests.support.wire import SYNC, extended, function_call, query
@@ -163,19 +163,41 @@ def test_a_function_may_choose_another_value(client):
     assert client.run(LIMITS) == [("7s", "3s")]
 
 
-def test_a_reload_of_the_server_may_bring_the_same_value(client, direct):
-    admin, witness = direct(), direct()
-    for sql in [TAG + "SELECT 1", TAG + new_query()(False)]:
-        client.run(sql)
+AFTER_A_RELOAD = [
+    ["{}"],
+    ["BEGIN", "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", "{}", "COMMIT"],
+    ["{same}{}"],
+    ["/*timeout='1min',lock_timeout='30s'*/ {}"],
+    ["BEGIN", "{same}SELECT 1", "{}", "COMMIT"],
+    ["BEGIN", "/*timeout='5s',lock_timeout='10ms'*/ SELECT 1", "{}", "COMMIT"],
+]
+
+
+@pytest.mark.parametrize("limits", [("20s", "9s"), ("19876ms", "77ms")], ids=["round", "odd"])
+def test_a_reload_of_the_server_may_bring_the_value_of_a_budget(proxied, direct, postgres, limits):
+    same = "/*timeout='{}',lock_timeout='{}'*/ ".format(*limits)
+    cases = [(proxied(), *each) for each in itertools.product(SENDS, AFTER_A_RELOAD)]
+    admin, witness, logged = direct(), direct(), len(postgres.log())
+
+    def reload(values):
+        for name, value in zip(OWN, values, strict=True):
+            setting = f"RESET {name}" if value == "0" else f"SET {name} = '{value}'"
+            admin.run(f"ALTER SYSTEM {setting}")
+        admin.run("SELECT pg_reload_conf()")
+        wait_until(lambda: witness.run(LIMITS) == direct().run(LIMITS) == [values])
+
+    for client, send, _ in cases:
+        send(client, same + new_query()(False))
     try:
-        admin.run("ALTER SYSTEM SET statement_timeout = '20s'")
-        admin.run("SELECT pg_reload_conf()")
-        wait_until(lambda: witness.run(LIMITS) == direct().run(LIMITS) == [("20s", "0")])
-        assert client.run(LIMITS) == [("20s", "0")]
+        reload(limits)
+        for client, send, script in cases:
+            for sql in [*script, "{}"]:
+                replies = send(client, sql.format(LIMITS, same=same))
+                assert not replies.errors and ("{}" not in sql or replies.rows == [limits]), script
     finally:
-        admin.run("ALTER SYSTEM RESET statement_timeout")
-        admin.run("SELECT pg_reload_conf()")
-        wait_until(lambda: witness.run(LIMITS) == [("0", "0")])
+        reload(("0", "0"))
+    assert [client.run(LIMITS) for client, *_ in cases] == [[("0", "0")]] * len(cases)
+    assert "SET LOCAL" not in postgres.log()[logged:]
 
 
 @pytest.mark.parametrize("other", ["1", "current_setting('work_mem')"])

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.e2e.helpers import LIMITS, timeout
+from tests.e2e.helpers import LIMITS, simple, timeout, unnamed
 from tests.e2e.savers import (
     ATOMIC,
     BECOMES_A_SAVER,
@@ -272,20 +272,20 @@ def test_a_leak_that_the_search_misses_is_mended_when_it_is_next_seen(
 
 @pytest.mark.parametrize("limit", ["75ms", "77ms"])
 def test_a_databases_new_limit_may_be_that_of_a_budget(
-    postgres, database, servers, start_proxy, log_in, limit
+    postgres, database, servers, start_proxy, log_in, send, limit
 ):
     proxy = start_proxy(servers.enter_context(PgDog(postgres)))
-    log_in(proxy, database=database).run(f"/*timeout='20s',lock_timeout='{limit}'*/ SELECT 1")
+    send(log_in(proxy, database=database), f"/*timeout='20s',lock_timeout='{limit}'*/ SELECT 1")
     postgres.sql(f"ALTER DATABASE {database} SET lock_timeout = '{limit}'")
     client = log_in(proxy, database=database)
     for _ in range(3):
-        client.run(TAG + "SELECT 1")
+        assert send(client, TAG + "SELECT 1").value == "1"
     assert client.value("SHOW lock_timeout") == limit
 
 
 @pytest.mark.parametrize("is_default", [True, False])
 def test_a_backend_of_pgbouncer_keeps_its_own_limit_that_equals_a_budget(
-    postgres, database, servers, start_proxy, log_in, is_default
+    postgres, database, servers, start_proxy, log_in, send, is_default
 ):
     pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2, server_round_robin=1))
     client = log_in(knows_pgbouncer(start_proxy(pooler)), database=database)
@@ -297,9 +297,9 @@ def test_a_backend_of_pgbouncer_keeps_its_own_limit_that_equals_a_budget(
     second.run("SELECT 1" if is_default else "SET lock_timeout = 77")
     first.run("COMMIT")
     for _ in range(0 if is_default else 3):  # a value that was SET is known once it has been met
-        client.run(TAG + "SELECT 1")
+        send(client, TAG + "SELECT 1")
     for _ in range(4):
-        client.run("/*timeout='20s',lock_timeout='77ms'*/ SELECT 1")
+        assert send(client, "/*timeout='20s',lock_timeout='77ms'*/ SELECT 1").value == "1"
     assert on_both_backends(first, second, "SHOW lock_timeout") == ["0", "77ms"]
 
 
@@ -320,13 +320,14 @@ def numbered(postgres, database, servers, start_proxy, log_in):
         "SET lock_timeout = 0",
     ],
 )
-def test_what_chooses_no_limit_keeps_no_leak_from_being_reset(numbered, before):
+@pytest.mark.parametrize("send", [simple, unnamed])
+def test_what_chooses_no_limit_keeps_no_leak_from_being_reset(numbered, send, before):
     def is_mended():
-        numbered.run("/*timeout='20s',lock_timeout='15s'*/ SELECT 1")
+        send(numbered, "/*timeout='20s',lock_timeout='15s'*/ SELECT 1")
         return numbered.value("SHOW lock_timeout") == "0"
 
-    numbered.run(before)
-    assert numbered.value(TAG + "SELECT again()") == "9001ms"
+    assert not send(numbered, before).errors
+    assert send(numbered, TAG + "SELECT again()").value == "9001ms"
     wait_until(is_mended)
 
 
@@ -338,10 +339,11 @@ def test_what_chooses_no_limit_keeps_no_leak_from_being_reset(numbered, before):
         "SELECT set_config('lock_' || 'timeout', '999', 'f')",
     ],
 )
-def test_a_client_of_another_pooler_may_choose_the_value_of_a_budget(numbered, choose):
-    numbered.run("/*timeout='20s',lock_timeout='999ms'*/ SELECT 1")
-    numbered.run(choose)
+@pytest.mark.parametrize("send", [simple, unnamed])
+def test_a_client_of_another_pooler_may_choose_the_value_of_a_budget(numbered, send, choose):
+    for sql in ["/*timeout='20s',lock_timeout='999ms'*/ SELECT 1", choose]:
+        assert not send(numbered, sql).errors
     for _ in range(3):
         time.sleep(0.11)  # a check may be due again
-        numbered.run(TAG + "SELECT 1")
+        send(numbered, TAG + "SELECT 1")
     assert numbered.value("SHOW lock_timeout") == "999ms"

@@ -22,6 +22,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
 
+from tests.session import model_limits
 from tests.support.wire import Message, command_complete, message, ready
 
 CLIENT_PORT = 50_000
@@ -29,25 +30,7 @@ EPOCH = 1_800_000_000
 FIRST_OID = 16384
 TIMER, LOCK = "statement_timeout", "lock_timeout"
 CALL = re.compile(r"(work|stores|stubborn|fail|locked|drawn|solitary)\((\d+), (\d+)")
-COLUMN = re.compile(
-    r"(?:set_config\('(\w+\.\w+)',)?(?:"
-    r"CASE current_setting\('(\w+)'\) WHEN '(\w+)' "
-    r"THEN set_config\('\2',(?:'(\d+)'|current_setting\('([\w.]+)'\)),true\) ELSE .*? END"
-    r"|CASE WHEN nullif\(current_setting\('(\w+)'\),'0'\)::interval<='(\d+)ms'"
-    r"(?: AND current_setting\('\6'\)<>ALL\('\{(.*?)\}'\))? THEN NULL "
-    r"ELSE set_config\('\6','(\d+)ms',true\) END"
-    r"|(CASE WHEN current_setting\('\w+'\)=ANY.*?END)|current_setting\('(\w+)'\)|NULL)"
-)
-REPLACE = re.compile(
-    r"CASE WHEN current_setting\('(\w+)'\)=ANY\('\{([\w,]*)\}'\)THEN set_config\('\1',(?:'(\w+)'"
-    r"|\('\{(.*?)\}'::text\[\]\)\[array_position\('\{\2\}'::text\[\],current_setting\('\1'\)\)\])"
-    r",(true|false)\)END"
-)
-MEND = re.compile(
-    r"CASE current_setting\('(\w+)'\)WHEN CASE WHEN (.*?END) IS NOT NULL "
-    r"THEN set_config\('\1',NULL,true\)END THEN set_config\('\1',NULL,false\)END"
-)
-UNITS = (("min", 60_000), ("s", 1000), ("ms", 1))
+SET = re.compile(r"SET (LOCAL )?(\w+)(?:=(\d+)| TO DEFAULT)")
 CHARACTERISTICS = {"transaction_isolation": "read committed"}
 
 
@@ -181,6 +164,18 @@ class Postgres:
     def setting(self, name):
         return self.local.get(name, self.session[name])
 
+    def set(self, name, value):
+        self.local.pop(name, None)
+        self.session[name] = value
+
+    def give(self, name, value):
+        """For the transaction."""
+        self.local[name] = Given(value, self.setting(name) if name in self.session else 0)
+
+    def reload(self, name, default):
+        """For a session that has not set that limit, between its transactions."""
+        self.defaults[name] = self.session[name] = self._at_start[name] = default
+
     def own_limits(self):
         """What the session's would be, had none of the proxy's leaked."""
         return {name: own_of(value) for name, value in self.session.items()}
@@ -189,14 +184,6 @@ class Postgres:
         """Where the proxy can send nothing in between."""
         self.session = self.own_limits()
         self._at_start = {name: own_of(value) for name, value in self._at_start.items()}
-
-    def _give(self, name, value):
-        self.local[name] = Given(value, self.setting(name) if name in self.session else 0)
-
-    def _show(self, name):
-        value = self.setting(name)
-        unit, size = next(unit for unit in UNITS if value % unit[1] == 0)
-        return f"{value // size}{unit}" if value else "0"
 
     def _send(self, data, flush=False):
         self._buffer += data
@@ -428,14 +415,15 @@ class Postgres:
         if word == "COPY":
             yield from self._copy()
         elif "reset_val" in sql:
-            self._send((message("T", b"\0\0") if simple else b"") + self._check(sql))
+            rows = b"".join(row(*values) for values in model_limits.check(self, sql))
+            self._send((message("T", b"\0\0") if simple else b"") + rows)
         elif word in ("SELECT", "SHOW"):
             is_search = "prosrc" in sql and "set_config(" not in sql
             values = (yield from self._search(sql)) if is_search else self._select(sql)
             self._send((message("T", b"\0\0") if simple else b"") + row(*values))
         elif word == "SET":
-            local, name, value = re.fullmatch(r"SET (LOCAL )?(\w+)=(\d+)", sql).groups()
-            (self._give if local else self._set)(name, int(value))
+            local, name, value = SET.fullmatch(sql).groups()
+            (self.give if local else self.set)(name, int(value or self.defaults[name]))
         elif word == "BEGIN":
             self.status = "T"
         elif word in ("SAVEPOINT", "RELEASE") or sql.startswith("ROLLBACK TO"):
@@ -508,42 +496,12 @@ class Postgres:
         is_last = page + 1 == FIRST_OID + len(self.pages)
         return [str(page), self.pages[page - FIRST_OID], None if is_last else str(page + 1)]
 
-    def _replace(self, column):
-        name, found, new, choices, is_local = REPLACE.fullmatch(column).groups()
-        if self.cancels_mending and is_local == "false":
-            raise Failure(*CANCELED)
-        found = found.split(",")
-        if self._show(name) not in found:
-            return None
-        new = new or choices.split(",")[found.index(self._show(name))]
-        number, unit = re.fullmatch(r"(\d+)(\w*)", new).groups()
-        value = int(number) * dict(UNITS)[unit or "ms"]
-        self._give(name, value) if is_local == "true" else self._set(name, value)
-        return self._show(name)
-
-    def _mend(self, name, column):
-        before = self.setting(name)
-        if self._replace(column) and before == self.defaults[name]:
-            self._set(name, self.defaults[name])
-
-    def _check(self, sql):
-        """Of the limits that are set for the session. It resets those that it lists."""
-        rows, listed = b"", re.search(r"ANY\('\{(.*?)\}'", sql)[1].split(",")
-        for name, default in self.defaults.items():
-            values = [name, str(self.session[name]), str(default)]
-            rows += row(*values, None) if self.session[name] != default else b""
-            if ":".join(values) in listed:
-                self._set(name, default)
-        return rows
-
-    def _set(self, name, value):
-        self.local.pop(name, None)
-        self.session[name] = value
-
     def _select(self, sql):
         if sql.startswith("SHOW"):
             name = sql.split()[1]
-            return [self._show(name) if name in self.session else CHARACTERISTICS.get(name, "off")]
+            if name in self.session:
+                return [model_limits.shown(self.setting(name))]
+            return [CHARACTERISTICS.get(name, "off")]
         if "has_function_privilege" in sql:
             identity = [str(self.pid), "1", "2", str(CLIENT_PORT), "t"] if self.pid else []
             return ["t" if self.may_call else "f", *identity]
@@ -551,24 +509,6 @@ class Postgres:
             return []
         if not self.may_call:
             raise Failure("42501")
-        if mends := MEND.findall(sql):
-            return [self._mend(*each) for each in mends]
-        values = []
-        for column in COLUMN.findall(sql):
-            copy, restored, ours, own, source, compared, bound, leaks, new, replace, read = column
-            if replace:
-                values.append(self._replace(replace))
-                continue
-            if restored and self._show(restored) == ours:
-                self._give(restored, self.local[source] if source else int(own))
-            elif compared and (
-                not 0 < self.setting(compared) <= int(bound)
-                or self._show(compared) in leaks.split(",")
-            ):
-                self._give(compared, int(new))
-            name = restored or compared or read
-            if copy:
-                self.local[copy] = self.setting(name)
-            values.append(self._show(name) if name else None)
-        assert values, sql
-        return values
+        if self.cancels_mending and model_limits.MEND.search(sql):
+            raise Failure(*CANCELED)
+        return model_limits.select(self, sql)

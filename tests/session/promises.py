@@ -15,7 +15,7 @@ FLOOR = 0.001 + 1e-6  # a statement with less than this left is refused
 ROUNDED_DOWN = 0.5  # what SET LOCAL may leave of a lock budget
 OWN_COMMAND = re.compile(
     r"BEGIN( ISOLATION LEVEL [\w ]+)?|COMMIT|ROLLBACK( AND CHAIN)?|SHOW \w+|SET (LOCAL )?\w+=\d+"
-    r"|SELECT .*pg_catalog\..*|pgdeadline refused a statement"
+    r"|SET LOCAL \w+ TO DEFAULT|SELECT .*pg_catalog\..*|pgdeadline refused a statement"
 )
 TRANSACTION_COMMANDS = ("BEGIN", "COMMIT", "ROLLBACK", "SAVEPOINT", "RELEASE")
 

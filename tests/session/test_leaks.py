@@ -60,10 +60,65 @@ def test_a_leak_is_mended_though_a_budget_runs_out_during_its_check():
     assert checks(rig) and rig.server.session[TIMER] == 0
 
 
+def test_a_leak_is_mended_though_set_config_has_been_revoked_since():
+    rig = direct(saves=True)
+    rig.server.may_call = False
+    assert not rig.query("SELECT work(1, 1500)").errors
+    assert rig.server.session[TIMER] == 0
+
+
 def test_a_leak_does_not_loosen_the_sessions_own_limit():
     rig = direct(saves=True, own=2000)
     assert rig.query(WRITE.format("5s", 3000)).sqlstates == ["57014"]
     assert rig.server.history[-1].limits[TIMER] == 2000
+
+
+LOCKER = "/*timeout='{}ms',lock_timeout='{}ms'*/ INSERT INTO t SELECT work(1, 0)"
+AFTER_A_RELOAD = {
+    "untimed": ["SELECT work(2, 0)"],
+    "untimed in a block": ["BEGIN", "SELECT work(2, 0)", "COMMIT"],
+    "the same": [LOCKER.format(901, 18)],
+    "looser": [LOCKER.format(5000, 400)],
+    "tighter": [LOCKER.format(300, 9)],
+    "no lock budget": [WRITE.format("5s", 0)],
+    "the same, then untimed": ["BEGIN", LOCKER.format(901, 18), "SELECT work(2, 0)", "COMMIT"],
+    "tighter, then untimed": ["BEGIN", LOCKER.format(300, 9), "SELECT work(2, 0)", "COMMIT"],
+}
+
+
+@pytest.mark.parametrize("script", AFTER_A_RELOAD.values(), ids=AFTER_A_RELOAD)
+@pytest.mark.parametrize("simple", [True, False])
+@pytest.mark.parametrize("may_call", [True, False])
+@pytest.mark.parametrize("reloaded", [[TIMER], [LOCK], [TIMER, LOCK]], ids=str)
+def test_a_reload_that_brings_a_budgets_very_value_is_no_leak(reloaded, may_call, simple, script):
+    rig, budget = direct(may_call=may_call), {TIMER: 901, LOCK: 18}
+    rig.query(LOCKER.format(901, 18))
+    assert rig.server.history[-1].limits == budget
+    for name in reloaded:
+        rig.server.reload(name, budget[name])
+    rig.server.history.clear()
+    for sql in [*script, *script, "SELECT work(2, 0)"]:
+        assert not rig.ask(query(sql) if simple else extended(sql) + SYNC).errors
+    for work in rig.server.history:
+        assert all(0 < work.limits[name] <= budget[name] for name in reloaded)
+        assert work.id == 1 or work.limits == rig.server.defaults
+    assert not any(text.startswith(("SET s", "SET l")) for text in rig.server.texts)
+    rig.server.texts.clear()
+    rig.query("SELECT work(2, 0)")
+    assert checks(rig) == 0
+
+
+@pytest.mark.parametrize("script", AFTER_A_RELOAD.values(), ids=AFTER_A_RELOAD)
+@pytest.mark.parametrize("may_call", [True, False])
+def test_a_reload_of_one_limit_hides_no_leak_of_the_other(may_call, script):
+    rig = direct(may_call=may_call, saves=True)
+    rig.query(LOCKER.format(901, 18))
+    rig.server.reload(LOCK, 18)
+    rig.server.saves = False
+    for sql in [*script, "SELECT work(2, 0)"]:
+        assert not rig.query(sql).errors
+    untimed = [work.limits for work in rig.server.history if work.id == 2]
+    assert untimed == [{TIMER: 0, LOCK: 18}] * len(untimed)
 
 
 def test_a_long_transaction_has_a_bounded_number_of_suspects():

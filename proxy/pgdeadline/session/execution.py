@@ -27,8 +27,9 @@ class Purpose(Enum):
     SET_LIMITS = auto()  # also puts the session's own back
     FIND_SAVER = auto()  # could a function of this database make a limit of ours the session's?
     FIND_LEAK = auto()  # has one done so in this session?
+    SHOW_DEFAULTS = auto()  # or has a reload brought the same value?
     MEND_LEAK = auto()
-    MEND_POOLED = auto()  # both at once, before a pooler takes the backend away
+    MEND_POOLED = auto()  # all three at once, before a pooler takes the backend away
     CHECK_BACKEND = auto()  # the same for a leak that has stayed on one
     FIND_RULE = auto()  # could a write lose rows by going as extended messages?
     END_WRAPPER = auto()  # ends the block that we put around a Query in autocommit

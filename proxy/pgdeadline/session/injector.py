@@ -80,9 +80,7 @@ class TimeoutInjector:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
         check = self.mender.check_backend(job, now) if self._backend.is_pooled() else None
         injection = check or self._plan_limits(job, left, set_limits)
-        if injection.covers or injection.purpose is not Purpose.SET_LIMITS:
-            return injection
-        return self.mender.plan(job, left) or injection
+        return self.mender.plan(job, left, injection) or injection
 
     def _plan_limits(self, job: Job, left: float, set_limits: bool) -> Injection:
         state, statement, budget = self._state, job.statement, job.budget
@@ -183,7 +181,10 @@ class TimeoutInjector:
             self._own_value(STATEMENT, columns[0], kept),
             self._own_value(LOCK, columns[1], kept),
         )
-        own = self.mender.read_row(injection, found, self._applied)
+        defaults = NO_LIMITS
+        if injection.covers:
+            defaults = limit_sql.read_defaults(columns, injection.limits, found)
+        own = self.mender.read_row(injection, found, defaults, self._applied)
         if own != self._own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, self._own)
         if injection.variants is not None:
@@ -203,6 +204,8 @@ class TimeoutInjector:
         elif purpose is Purpose.SHOW_LIMITS:
             if not self._read_shown(rows):
                 self._placement.note_method(Method.NONE)
+        elif purpose is Purpose.SHOW_DEFAULTS:
+            self._note_own(self.mender.read_defaults(rows, self._own, self._applied))
         elif purpose is Purpose.MEND_LEAK or not self._read_shown(rows):
             self.mender.note_mended()
 

@@ -3,16 +3,18 @@
 A function that saves a limit and later sets it again for the session saves ours, and the commit
 makes that permanent. The server reports nothing. So every limit is a suspect from when it is given
 until the session's value has been read in a later transaction. Ours are never round, so a value
-that equals a suspect was not chosen by anyone.
+that equals a suspect was not chosen by anyone, unless it is the default: a reload can bring any.
 
-    running --a commit--> unchecked --a reading that differs--> forgotten
+    running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
     unchecked --overridden or mended in a transaction--> covered --its end--> unchecked
 """
 
+from enum import Enum, auto
 from typing import Final
 
 from pgdeadline.session.limit_sql import (
     LOCK,
+    NO_LIMITS,
     STATEMENT,
     Limits,
     is_tighter,
@@ -27,6 +29,14 @@ Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
 
 
+class Evidence(Enum):
+    """What is known of all that are unchecked."""
+
+    NONE = auto()
+    SHOWN = auto()  # they are the session's values
+    LEAKED = auto()  # and not its defaults
+
+
 class Leaks:
     def __init__(self) -> None:
         self._running: Suspects = {}
@@ -34,7 +44,7 @@ class Leaks:
         self._covered: Suspects = {}
         self._chosen: list[int] = []  # the settings that the client has set since our last limit
         self._awaits_row = False  # which will show whether a covered one has leaked
-        self._is_confirmed = False  # all that are unchecked have leaked
+        self._evidence = Evidence.NONE
 
     def has_suspects(self) -> bool:
         return len(self._running) + len(self._unchecked) + len(self._covered) > 0
@@ -48,8 +58,11 @@ class Leaks:
     def suspects(self) -> Suspects:
         return self._unchecked | self._covered | self._running
 
-    def confirmed(self) -> Suspects | None:
-        return self._unchecked if self._is_confirmed else None
+    def unchecked(self) -> Suspects:
+        return self._unchecked
+
+    def evidence(self) -> Evidence:
+        return self._evidence
 
     def cannot_stop(self, left: float) -> bool:
         """Whether a leak would leave a statement all the seconds that its own limit would."""
@@ -111,7 +124,7 @@ class Leaks:
     def note_covered(self, awaits_row: bool) -> None:
         self._covered.update(self._unchecked)
         self._unchecked.clear()
-        self._awaits_row, self._is_confirmed = awaits_row, False
+        self._awaits_row, self._evidence = awaits_row, Evidence.NONE
 
     def note_choice(self, which: int, text: bytes) -> None:
         """The client sets a limit for the session, which stays even if it spells out ours."""
@@ -140,30 +153,45 @@ class Leaks:
             self._unchecked.update(self._running)
             self._covered.clear()
             self._running.clear()
-            self._awaits_row = self._is_confirmed = False
+            self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def read_row(self, values: Limits) -> Limits:
+    def read_row(self, values: Limits, defaults: Limits) -> Limits:
         """Takes what our SELECT has found, and gives the session's own limits."""
         if not self._awaits_row:
             return values
         self._awaits_row = False
-        return _keep_leaked(self._covered, values)
+        _drop(self._covered, defaults)
+        return _keep_found(self._covered, values)
 
     def read_shown(self, values: Limits) -> Limits:
-        """The same for SHOW."""
-        own = _keep_leaked(self._unchecked, values)
-        self._is_confirmed = self.has_unchecked()
+        """The same for SHOW, which does not give the defaults."""
+        own = _keep_found(self._unchecked, values)
+        self._evidence = Evidence.SHOWN if self._unchecked else Evidence.NONE
         return own
+
+    def read_defaults(self, defaults: Limits, own: Limits) -> Limits:
+        """Corrects what `read_shown` has given."""
+        statement = defaults if (STATEMENT, defaults[STATEMENT]) in self._unchecked else own
+        lock = defaults if (LOCK, defaults[LOCK]) in self._unchecked else own
+        _drop(self._unchecked, defaults)
+        self._evidence = Evidence.LEAKED if self._unchecked else Evidence.NONE
+        return statement[STATEMENT], lock[LOCK]
 
     def forget(self) -> None:
         """A pooler is taking the backend away."""
         self._running.clear()
         self._unchecked.clear()
         self._covered.clear()
-        self._awaits_row = self._is_confirmed = False
+        self._awaits_row, self._evidence = False, Evidence.NONE
 
 
-def _keep_leaked(suspects: Suspects, values: Limits) -> Limits:
+def _drop(suspects: Suspects, defaults: Limits) -> None:
+    if defaults != NO_LIMITS:
+        suspects.pop((STATEMENT, defaults[STATEMENT]), 0)
+        suspects.pop((LOCK, defaults[LOCK]), 0)
+
+
+def _keep_found(suspects: Suspects, values: Limits) -> Limits:
     statement = suspects.get((STATEMENT, values[STATEMENT]), -1)
     lock = suspects.get((LOCK, values[LOCK]), -1)
     suspects.clear()

@@ -110,6 +110,7 @@ def compare_and_set(
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
+    The rest of the row is for `read_defaults`.
     """
     actions = [
         _action(wanted[STATEMENT], restored[STATEMENT], own is None, save),
@@ -195,6 +196,18 @@ def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
     return statement, lock
 
 
+def read_defaults(columns: list[bytes | None], wanted: Limits, found: Limits) -> Limits:
+    """Takes the row of `compare_and_set`, which gives the default of each limit that it replaced.
+    For the others this gives what was `found`. Raises ProtocolError."""
+    at = 3 if wanted[STATEMENT] else 2
+    statement = columns[2] if wanted[STATEMENT] and len(columns) > 2 else None
+    lock = columns[at] if wanted[LOCK] and len(columns) > at else None
+    return (
+        found[STATEMENT] if statement is None else read_setting(statement),
+        found[LOCK] if lock is None else read_setting(lock),
+    )
+
+
 @lru_cache(maxsize=256)
 def _read_duration(shown: bytes | None) -> int:
     match = _SHOWN.fullmatch(shown or b"")
@@ -226,10 +239,11 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
         if action & _REPLACE:
             sets.append(replace(name, action & _CHOOSE > 0, True))
         elif action & _SET:
-            no_leak = b" AND %b<>ALL(%%b)" % current if action & _OVERRIDE else b""
+            reset = set_config % b"NULL"  # which returns the default
+            no_leak = b" AND(%b<>ALL(%%b)OR %b=%b)" % (current, current, reset)
             sets.append(
-                b"CASE WHEN nullif(%b,'0')::interval<=%%b%b THEN NULL ELSE %b END"
-                % (current, no_leak, set_config)
+                b"CASE WHEN nullif(%b,'0')::interval<%%b%b THEN NULL ELSE(ARRAY[%b,%b])[1]END"
+                % (current, no_leak if action & _OVERRIDE else b"", reset, set_config)
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")

@@ -21,6 +21,16 @@ _UNLESS_DEFAULT: Final = (
     b"CASE pg_catalog.current_setting('%b')WHEN CASE WHEN %b IS NOT NULL "
     b"THEN pg_catalog.set_config('%b',NULL,true)END THEN pg_catalog.set_config('%b',NULL,false)END"
 )
+# Outside a block, an extended SET LOCAL would put a WARNING into the server's log.
+SELECT_DEFAULTS: Final = Sql(
+    tuple(b"SELECT pg_catalog.set_config('%b',NULL,true)" % name + NO_PLAIN_READ for name in NAMES)
+)
+
+
+def show_defaults(suspects: Suspects) -> Sql:
+    """Takes no snapshot. A block is left with the defaults, so `mend` has to come next."""
+    resets = [b"SET LOCAL %b TO DEFAULT" % NAMES[each[0]] for each in suspects]
+    return Sql((*resets, *limit_sql.show(False).commands))
 
 
 def mend(leaked: Suspects) -> Sql:

@@ -13,7 +13,7 @@ from pgdeadline.session import limit_sql, mend_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
 from pgdeadline.session.job import Job
-from pgdeadline.session.leaks import Leaks, Suspects
+from pgdeadline.session.leaks import Evidence, Leaks, Suspects
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Command, SetLocal, Value
@@ -50,17 +50,24 @@ class Mender:
             return None
         return question(mend_sql.check_backend(self._pool.leaked()), Purpose.CHECK_BACKEND)
 
-    def plan(self, job: Job, left: float) -> Injection | None:
-        """What has to be answered before this request is sent. Changes nothing."""
-        if not self.leaks.has_unchecked() or self._goes_unchecked(job, left):
+    def plan(self, job: Job, left: float, planned: Injection) -> Injection | None:
+        """What has to be answered before the `planned` SQL is sent. Changes nothing."""
+        evidence = self.leaks.evidence()
+        will_do = planned.covers or planned.purpose is not Purpose.SET_LIMITS
+        if (will_do and evidence is Evidence.NONE) or not self.leaks.has_unchecked():
+            return None
+        if self._goes_unchecked(job, left):
             return None
         if self._backend.is_pooled() and not self._state.in_block():
             if not self._placement.may_mend_pooled():
                 return None
             return question(mend_sql.mend_if_leaked(self.leaks.suspects()), Purpose.MEND_POOLED)
-        leaked = self.leaks.confirmed()
-        if leaked is not None:
-            return question(mend_sql.mend(leaked), Purpose.MEND_LEAK)
+        if evidence is Evidence.LEAKED:
+            return question(mend_sql.mend(self.leaks.unchecked()), Purpose.MEND_LEAK)
+        if evidence is Evidence.SHOWN:
+            if self._selects_defaults():
+                return question(mend_sql.SELECT_DEFAULTS, Purpose.SHOW_DEFAULTS)
+            return question(mend_sql.show_defaults(self.leaks.unchecked()), Purpose.SHOW_DEFAULTS)
         return question(limit_sql.show(self._backend.replication), Purpose.FIND_LEAK)
 
     def mends_before_row(self, job: Job) -> bool:
@@ -120,9 +127,11 @@ class Mender:
         """Or that the check has failed. Either way it is checked again after this transaction."""
         self.leaks.note_covered(False)
 
-    def read_row(self, injection: Injection, values: Limits, applied: Limits) -> Limits:
+    def read_row(
+        self, injection: Injection, values: Limits, defaults: Limits, applied: Limits
+    ) -> Limits:
         """Takes what our SELECT has found, and gives the session's own limits."""
-        own = self._note_own(self.leaks.read_row(values), applied)
+        own = self._note_own(self.leaks.read_row(values, defaults), applied)
         self.leaks.note_replaced(injection.new, own)
         return own
 
@@ -136,11 +145,24 @@ class Mender:
     def read_shown(self, values: Limits, applied: Limits) -> Limits:
         return self._note_own(self.leaks.read_shown(values), applied)
 
+    def read_defaults(self, rows: tuple[bytes, ...], own: Limits, applied: Limits) -> Limits:
+        defaults = limit_sql.read_shown(rows)
+        if defaults is not None:
+            return self._note_own(self.leaks.read_defaults(defaults, own), applied)
+        if self._selects_defaults():
+            self._placement.note_method(Method.SET_LOCAL)  # set_config has been revoked
+        else:
+            self.note_mended()
+        return own
+
     def read_check(self, rows: tuple[bytes, ...], now: float) -> bool:
         """Returns whether it is news that a function saves statement_timeout."""
         was_known = self._pool.has_saver(now)
         self._has_found_leak = self._pool.read_check(mend_sql.read_check(rows), now)
         return self._pool.has_saver(now) and not (was_known or self._placement.can_mend())
+
+    def _selects_defaults(self) -> bool:
+        return self._placement.method() is Method.SET_CONFIG and not self._state.in_block()
 
     def _note_own(self, own: Limits, applied: Limits) -> Limits:
         self.leaks.note_own(own, applied)
@@ -159,7 +181,7 @@ class Mender:
         state, statement = self._state, job.statement
         is_alone = job.request.synced and not state.in_transaction()
         is_plain = is_alone and statement.set_local is SetLocal.ANYWHERE
-        if is_plain and self.leaks.cannot_stop(left):
+        if is_plain and self.leaks.evidence() is Evidence.NONE and self.leaks.cannot_stop(left):
             return True
         if statement is NO_STATEMENT or state.block() is Block.FAILED:
             return True
