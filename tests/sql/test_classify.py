@@ -294,6 +294,14 @@ FIELDS = {
             "ALTER ROLE r SET lock_timeout = 999",
         ],
     },
+    "uses_limits": {
+        True: [
+            "SET LOCAL lock_timeout = 999",
+            "SHOW statement_timeout",
+            "SELECT set_config($1, $2, true)",
+        ],
+        False: ["SET LOCAL work_mem = 999", "SAVEPOINT a", "SELECT current_setting('app.user')"],
+    },
     "timeout_set_locally": {
         Value.ZERO: [
             "SET LOCAL statement_timeout = 0",

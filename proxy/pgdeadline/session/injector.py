@@ -128,7 +128,8 @@ class TimeoutInjector:
         elif self._shown is None:
             return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
-            injection = self._set_local(limit_sql.rounded(wanted), self._shown, begin)
+            few = self._leaks.unlike_spent(limit_sql.rounded(wanted))
+            injection = self._set_local(few, self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
         goes_on = len(statement.commands) > 1 or statement.in_block_after is True
         injection.goes_alone = (
@@ -248,7 +249,7 @@ class TimeoutInjector:
         limit = 0 if is_unsafe else milliseconds(left)
         wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
         wanted = limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
-        return self._backend.account.pool_limits.unlike_known(wanted)
+        return self._backend.account.pool_limits.unlike_known(self._leaks.unlike_spent(wanted))
 
     def _search(self, job: Job, wanted: Limits) -> Injection | None:
         budget = job.budget

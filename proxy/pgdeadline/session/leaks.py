@@ -14,6 +14,7 @@ from typing import Final
 
 from pgdeadline.session.limit_sql import (
     LOCK,
+    MAX_MS,
     NO_LIMITS,
     STATEMENT,
     Limits,
@@ -24,6 +25,7 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
+_MAX_LATER: Final = 16  # ms by which a limit may differ from one that is spent
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
@@ -42,6 +44,7 @@ class Leaks:
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
+        self._spent: set[Suspect] = set()  # given before the client's own limits may have changed
         self._chosen: list[int] = []  # the settings that the client has set since our last limit
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._evidence = Evidence.NONE
@@ -90,6 +93,15 @@ class Leaks:
             0 if (STATEMENT, limits[STATEMENT]) in self._running else limits[STATEMENT],
             0 if (LOCK, limits[LOCK]) in self._running else limits[LOCK],
         )
+
+    def unlike_spent(self, limits: Limits) -> Limits:
+        """Or a leak would not tell which of two own limits the function had meant to save."""
+        if not self._spent:
+            return limits
+        return self._unspent(STATEMENT, limits[STATEMENT]), self._unspent(LOCK, limits[LOCK])
+
+    def note_own_may_change(self) -> None:
+        self._spent = set(self._running)
 
     def note_given(self, limits: Limits, own: Limits, is_sure: bool) -> None:
         """`is_sure`: they can replace nothing but `own`."""
@@ -148,6 +160,7 @@ class Leaks:
 
     def note_transaction_end(self) -> None:
         self._chosen.clear()
+        self._spent.clear()
         if self._running or self._covered:
             self._unchecked.update(self._covered)
             self._unchecked.update(self._running)
@@ -183,6 +196,12 @@ class Leaks:
         self._unchecked.clear()
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
+
+    def _unspent(self, which: int, limit: int) -> int:
+        last = min(limit + _MAX_LATER, MAX_MS)
+        while limit < last and (which, limit) in self._spent:
+            limit = recognisable(limit + 1)
+        return limit
 
 
 def _drop(suspects: Suspects, defaults: Limits) -> None:

@@ -104,6 +104,8 @@ class Mender:
         statement = job.statement
         if statement.is_only(Command.ROLLBACK):
             self.leaks.note_rollback()
+        if statement.uses_limits:
+            self.leaks.note_own_may_change()
         for which, value in statement.limit_choices:
             # A tag spells out our limit too.
             self.leaks.note_choice(which, _COMMENT.sub(b"", job.text))

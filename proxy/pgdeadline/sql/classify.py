@@ -207,7 +207,8 @@ class Classifier:
             statement.kind = rule.kind
         if self._count <= MAX_COMMANDS:
             statement.commands += (command,)
-        if rule.among_others is SetLocal.NEVER or reader.uses_timeouts:
+        statement.uses_limits |= reader.uses_timeouts
+        if rule.among_others is SetLocal.NEVER:
             self._unsafe = True
         elif rule.among_others is not None and self._among_others is not SetLocal.IN_BLOCK:
             self._among_others = rule.among_others
@@ -235,7 +236,7 @@ class Classifier:
         if self._has_releasing and statement.kind is Kind.UTILITY:
             statement.kind = Kind.DATA  # beside other work it is a query like any other
         statement.only_releases = 0 < self._releases == self._count - self._resets
-        if self._unsafe or unterminated:
+        if self._unsafe or statement.uses_limits or unterminated:
             statement.set_local = SetLocal.NEVER
         statement.prepares = tuple(self._prepares)
         statement.executes = tuple(self._executes)
@@ -297,7 +298,7 @@ class Classifier:
             if (local or rest[0] == b"session") and len(rest) > 1:
                 rest = rest[1:]
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
-            self._unsafe |= name in TIMEOUTS
+            self._statement.uses_limits |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
             if name in OPT_OUTS or name in TIMEOUTS:
                 value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
@@ -329,7 +330,7 @@ class Classifier:
         statement = self._statement
         statement.set_at = self._count - 1
         if name == b"statement_timeout":
-            self._unsafe = True
+            statement.uses_limits = True
             statement.timeout_set_locally = value if local else None
             statement.timeout_set = statement.timeout_set if local else value
         else:
