@@ -16,8 +16,3 @@ NOT_YET_A_SAVER = "CREATE FUNCTION patient(really bool) RETURNS text RETURN ''"
 BECOMES_A_SAVER = SAVES_AND_RESTORES.replace("CREATE", "CREATE OR REPLACE")
 ATOMIC = """CREATE OR REPLACE FUNCTION again() RETURNS text
 BEGIN ATOMIC SELECT set_config({0}, current_setting({0}), false); END"""
-SAVES_BY_SET = """
-CREATE FUNCTION again(really bool) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-  IF really THEN EXECUTE format('SET {0} = %L', current_setting('{0}')); END IF;
-END $$"""

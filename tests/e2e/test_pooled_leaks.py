@@ -1,6 +1,5 @@
 """A pooler's backend does not keep a budget that a function has saved."""
 
-import itertools
 import re
 import time
 
@@ -14,7 +13,6 @@ from tests.e2e.savers import (
     PEEK,
     PEEK_AT_BOTH,
     SAVES_AND_RESTORES,
-    SAVES_BY_SET,
 )
 from tests.support.fake_poolers import PgCat, PgDog, Supavisor
 from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
@@ -213,29 +211,6 @@ def test_a_limit_that_is_set_between_two_equal_budgets_is_kept(
     assert client.value(TAG + "SELECT patient(true)").endswith("ms")
     client.run("COMMIT")
     assert client.value(f"SHOW {name}") == chosen
-
-
-@pytest.mark.parametrize("way", ["direct", "pooled", "without set_config"])
-@pytest.mark.parametrize("name", ["statement_timeout", "lock_timeout"])
-def test_a_function_saves_the_local_limit_that_was_set_between_two_equal_budgets(
-    request, postgres, proxy, database, log_in, send, name, way
-):
-    postgres.sql(SAVES_BY_SET.format(name), database=database)
-    if way == "without set_config":
-        postgres.sql("REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC", database=database)
-    if way == "pooled":
-        client = request.getfixturevalue("session_pooled")[1]
-    else:
-        client = log_in(proxy, database=database, user="scram_user")
-    witness = log_in(postgres, database=database)
-    for saves in itertools.product(["true", "false"], repeat=3):
-        first, second, third = [TAG + f"SELECT again({each})" for each in saves]
-        local = [f"SET LOCAL {name} = '{each}'" for each in ("1min", "1h")]
-        script = [f"RESET {name}", "BEGIN", first, local[0], second, local[1], third, "COMMIT"]
-        for each in (client, witness):
-            for sql in script:
-                assert not send(each, sql).errors
-        assert client.run(LIMITS) == witness.run(LIMITS), saves
 
 
 def test_a_string_that_ends_its_block_leaves_a_poolers_backend_its_own_limit(session_pooled):

@@ -294,13 +294,13 @@ FIELDS = {
             "ALTER ROLE r SET lock_timeout = 999",
         ],
     },
-    "uses_limits": {
+    "sets_limit": {
         True: [
             "SET LOCAL lock_timeout = 999",
-            "SHOW statement_timeout",
+            "RESET ALL",
             "SELECT set_config($1, $2, true)",
         ],
-        False: ["SET LOCAL work_mem = 999", "SAVEPOINT a", "SELECT current_setting('app.user')"],
+        False: ["SET work_mem = 999", "SHOW lock_timeout", "SELECT set_config('a.b', '', true)"],
     },
     "timeout_set_locally": {
         Value.ZERO: [

@@ -120,6 +120,7 @@ class TimeoutInjector:
             if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             save = self._may_go_unanswered(job)
+            wanted = self._leaks.unlike_outdated(wanted)
             injection = self._compare_and_set(wanted, name, begin, save, is_sure)
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
@@ -128,7 +129,7 @@ class TimeoutInjector:
         elif self._shown is None:
             return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
-            few = self._leaks.unlike_spent(limit_sql.rounded(wanted))
+            few = self._leaks.unlike_outdated(limit_sql.rounded(wanted))
             injection = self._set_local(few, self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
         goes_on = len(statement.commands) > 1 or statement.in_block_after is True
@@ -184,7 +185,7 @@ class TimeoutInjector:
         )
         defaults = NO_LIMITS
         if injection.covers:
-            defaults = limit_sql.read_defaults(columns, injection.limits, found)
+            defaults = limit_sql.defaults_in_row(columns, injection.limits, found)
         own = self.mender.read_row(injection, found, defaults, self._applied)
         if own != self._own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, self._own)
@@ -249,7 +250,7 @@ class TimeoutInjector:
         limit = 0 if is_unsafe else milliseconds(left)
         wanted = recognisable(limit), recognisable(milliseconds(budget.lock_left(left)))
         wanted = limit_sql.rounded(wanted) if self._leaks.is_full() else wanted
-        return self._backend.account.pool_limits.unlike_known(self._leaks.unlike_spent(wanted))
+        return self._backend.account.pool_limits.unlike_known(wanted)
 
     def _search(self, job: Job, wanted: Limits) -> Injection | None:
         budget = job.budget

@@ -25,7 +25,7 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_LATER: Final = 16  # ms by which a limit may differ from one that is spent
+_MAX_RAISE: Final = 16  # ms. Past it an outdated limit is reused, and stands for the tighter one
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
@@ -44,8 +44,7 @@ class Leaks:
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
-        self._spent: set[Suspect] = set()  # given before the client's own limits may have changed
-        self._chosen: list[int] = []  # the settings that the client has set since our last limit
+        self._outdated: Suspects = {}  # given before the session's own limits may have changed
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._evidence = Evidence.NONE
 
@@ -94,14 +93,14 @@ class Leaks:
             0 if (LOCK, limits[LOCK]) in self._running else limits[LOCK],
         )
 
-    def unlike_spent(self, limits: Limits) -> Limits:
-        """Or a leak would not tell which of two own limits the function had meant to save."""
-        if not self._spent:
+    def unlike_outdated(self, limits: Limits) -> Limits:
+        """Raises them a little, so that a leak tells which of two own limits it has replaced."""
+        if not self._outdated:
             return limits
-        return self._unspent(STATEMENT, limits[STATEMENT]), self._unspent(LOCK, limits[LOCK])
+        return self._raised(STATEMENT, limits[STATEMENT]), self._raised(LOCK, limits[LOCK])
 
     def note_own_may_change(self) -> None:
-        self._spent = set(self._running)
+        self._outdated = self.suspects()
 
     def note_given(self, limits: Limits, own: Limits, is_sure: bool) -> None:
         """`is_sure`: they can replace nothing but `own`."""
@@ -143,24 +142,22 @@ class Leaks:
         for suspect in list(self._running):
             if suspect[0] == which and b"%d" % suspect[1] in text:
                 del self._running[suspect]
-        if which not in self._chosen:
-            self._chosen.append(which)
 
     def note_own(self, own: Limits, applied: Limits) -> None:
-        """A choice overwrites what has leaked before it, so a leak can only have replaced that."""
-        if self._chosen:
-            for suspect in self._running:
-                if suspect[0] in self._chosen:
-                    self._running[suspect] = pick(suspect[0], own)
-            # Where one of ours is in force, it can leak again from here on.
-            self._chosen = [which for which in self._chosen if not pick(which, applied)]
+        """An outdated limit that is in force again may have replaced either own limit."""
+        if not self._outdated:
+            return
+        for which in range(2):
+            suspect = (which, pick(which, applied))
+            if suspect in self._outdated and suspect in self._running:
+                both = (self._outdated[suspect], pick(which, own))
+                self._running[suspect] = min(both) or max(both)
 
     def note_rollback(self) -> None:
         self._running.clear()
 
     def note_transaction_end(self) -> None:
-        self._chosen.clear()
-        self._spent.clear()
+        self._outdated.clear()
         if self._running or self._covered:
             self._unchecked.update(self._covered)
             self._unchecked.update(self._running)
@@ -182,7 +179,7 @@ class Leaks:
         self._evidence = Evidence.SHOWN if self._unchecked else Evidence.NONE
         return own
 
-    def read_defaults(self, defaults: Limits, own: Limits) -> Limits:
+    def drop_defaults(self, defaults: Limits, own: Limits) -> Limits:
         """Corrects what `read_shown` has given."""
         statement = defaults if (STATEMENT, defaults[STATEMENT]) in self._unchecked else own
         lock = defaults if (LOCK, defaults[LOCK]) in self._unchecked else own
@@ -197,9 +194,9 @@ class Leaks:
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def _unspent(self, which: int, limit: int) -> int:
-        last = min(limit + _MAX_LATER, MAX_MS)
-        while limit < last and (which, limit) in self._spent:
+    def _raised(self, which: int, limit: int) -> int:
+        last = min(limit + _MAX_RAISE, MAX_MS)
+        while limit < last and (which, limit) in self._outdated:
             limit = recognisable(limit + 1)
         return limit
 

@@ -110,7 +110,7 @@ def compare_and_set(
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
-    The rest of the row is for `read_defaults`.
+    The rest of the row is for `defaults_in_row`.
     """
     actions = [
         _action(wanted[STATEMENT], restored[STATEMENT], own is None, save),
@@ -196,7 +196,7 @@ def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
     return statement, lock
 
 
-def read_defaults(columns: list[bytes | None], wanted: Limits, found: Limits) -> Limits:
+def defaults_in_row(columns: list[bytes | None], wanted: Limits, found: Limits) -> Limits:
     """Takes the row of `compare_and_set`, which gives the default of each limit that it replaced.
     For the others this gives what was `found`. Raises ProtocolError."""
     at = 3 if wanted[STATEMENT] else 2
@@ -239,7 +239,8 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
         if action & _REPLACE:
             sets.append(replace(name, action & _CHOOSE > 0, True))
         elif action & _SET:
-            reset = set_config % b"NULL"  # which returns the default
+            # A reset returns the default. An array's items are evaluated in order, so ours stays.
+            reset = set_config % b"NULL"
             no_leak = b" AND(%b<>ALL(%%b)OR %b=%b)" % (current, current, reset)
             sets.append(
                 b"CASE WHEN nullif(%b,'0')::interval<%%b%b THEN NULL ELSE(ARRAY[%b,%b])[1]END"

@@ -104,7 +104,7 @@ class Mender:
         statement = job.statement
         if statement.is_only(Command.ROLLBACK):
             self.leaks.note_rollback()
-        if statement.uses_limits:
+        if statement.sets_limit or Command.ROLLBACK_TO in statement.commands:
             self.leaks.note_own_may_change()
         for which, value in statement.limit_choices:
             # A tag spells out our limit too.
@@ -126,7 +126,7 @@ class Mender:
         self._pool.note_given(self._mended)
 
     def note_mended(self) -> None:
-        """Or that the check has failed. Either way it is checked again after this transaction."""
+        """Also for a check that has failed. Both are checked again after this transaction."""
         self.leaks.note_covered(False)
 
     def read_row(
@@ -150,7 +150,7 @@ class Mender:
     def read_defaults(self, rows: tuple[bytes, ...], own: Limits, applied: Limits) -> Limits:
         defaults = limit_sql.read_shown(rows)
         if defaults is not None:
-            return self._note_own(self.leaks.read_defaults(defaults, own), applied)
+            return self._note_own(self.leaks.drop_defaults(defaults, own), applied)
         if self._selects_defaults():
             self._placement.note_method(Method.SET_LOCAL)  # set_config has been revoked
         else:

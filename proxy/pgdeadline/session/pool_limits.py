@@ -27,7 +27,7 @@ class PoolLimits:
                 del known[:-MAX_KNOWN]
 
     def unlike_known(self, limits: Limits) -> Limits:
-        """Or the mending would take a backend's own limit for a leak."""
+        """Raises them a little, so that the mending takes no backend's own limit for a leak."""
         if self.is_empty():
             return limits
         return self._unlike(STATEMENT, limits[STATEMENT]), self._unlike(LOCK, limits[LOCK])

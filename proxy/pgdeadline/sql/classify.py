@@ -207,8 +207,7 @@ class Classifier:
             statement.kind = rule.kind
         if self._count <= MAX_COMMANDS:
             statement.commands += (command,)
-        statement.uses_limits |= reader.uses_timeouts
-        if rule.among_others is SetLocal.NEVER:
+        if rule.among_others is SetLocal.NEVER or reader.uses_timeouts:
             self._unsafe = True
         elif rule.among_others is not None and self._among_others is not SetLocal.IN_BLOCK:
             self._among_others = rule.among_others
@@ -236,7 +235,7 @@ class Classifier:
         if self._has_releasing and statement.kind is Kind.UTILITY:
             statement.kind = Kind.DATA  # beside other work it is a query like any other
         statement.only_releases = 0 < self._releases == self._count - self._resets
-        if self._unsafe or statement.uses_limits or unterminated:
+        if self._unsafe or unterminated:
             statement.set_local = SetLocal.NEVER
         statement.prepares = tuple(self._prepares)
         statement.executes = tuple(self._executes)
@@ -298,7 +297,8 @@ class Classifier:
             if (local or rest[0] == b"session") and len(rest) > 1:
                 rest = rest[1:]
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
-            self._statement.uses_limits |= name in TIMEOUTS
+            self._unsafe |= name in TIMEOUTS
+            self._statement.sets_limit |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
             if name in OPT_OUTS or name in TIMEOUTS:
                 value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
@@ -313,6 +313,7 @@ class Classifier:
         value = _value(arguments[0]) if name else Value.OTHER
         local = flag in ("true", "t", "on", "yes", "y", "1")
         is_certain = runs and (local or flag in ("false", "f", "off", "no", "n", "0", "null"))
+        self._statement.sets_limit |= not name or name in TIMEOUTS
         if is_certain and name in OPT_OUTS:
             self._note_opt_out(name, value, local)
         if not local:
@@ -325,12 +326,13 @@ class Classifier:
             if name in (each, b"") and choices.get(which) is not Value.OTHER:
                 choices[which] = value
         self._statement.limit_choices = tuple(choices.items())
+        self._statement.sets_limit |= len(choices) > 0
 
     def _note_opt_out(self, name: bytes, value: Value, local: bool) -> None:
         statement = self._statement
         statement.set_at = self._count - 1
         if name == b"statement_timeout":
-            statement.uses_limits = True
+            self._unsafe = True
             statement.timeout_set_locally = value if local else None
             statement.timeout_set = statement.timeout_set if local else value
         else:

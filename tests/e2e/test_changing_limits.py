@@ -1,0 +1,50 @@
+"""A function saves the limit that the session had at that moment, however often it changes."""
+
+import itertools
+
+import pytest
+
+from tests.e2e.helpers import LIMITS
+from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
+
+SAVER = """
+CREATE FUNCTION save() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  EXECUTE format('SET statement_timeout = %L', current_setting('statement_timeout'));
+  EXECUTE format('SET lock_timeout = %L', current_setting('lock_timeout'));
+END $$"""
+TAG = "/*timeout='20s',lock_timeout='9s'*/ "
+SAVE, READ = TAG + "SELECT save()", TAG + "SELECT 1"
+LIFT, LIFT_HERE = "SET {} = 0", "SET LOCAL {} = 0"
+SCRIPTS = [
+    *[
+        ["BEGIN", first, "SET LOCAL {} = '25s'", second, "SET LOCAL {} = '1h'", third, "COMMIT"]
+        for first, second, third in itertools.product([SAVE, READ], repeat=3)
+    ],
+    ["BEGIN", "SAVEPOINT a", LIFT_HERE, READ, "ROLLBACK TO a", SAVE, "COMMIT"],
+    ["BEGIN", SAVE, "SAVEPOINT a", LIFT, READ, "ROLLBACK TO a", "COMMIT"],
+    [SAVE, "BEGIN", READ, "SAVEPOINT a", LIFT, READ, "ROLLBACK TO a", "COMMIT"],
+    [SAVE, "BEGIN", READ, LIFT, READ, "SELECT 1 / 0", "COMMIT"],
+    [SAVE, "BEGIN", "RESET {}", READ, "SELECT 1 / 0", "COMMIT"],
+    ["BEGIN", *[LIFT_HERE, READ] * 20, "SET LOCAL {} = '25s'", SAVE, "COMMIT"],
+]
+
+
+@pytest.mark.parametrize("way", ["direct", "pooled", "without set_config"])
+def test_the_session_is_left_with_the_limits_of_a_direct_connection(
+    postgres, proxy, database, servers, start_proxy, log_in, send, way
+):
+    postgres.sql(SAVER, database=database)
+    if way == "without set_config":
+        postgres.sql("REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC", database=database)
+    if way == "pooled":
+        proxy = knows_pgbouncer(start_proxy(servers.enter_context(PgBouncer(postgres, "session"))))
+
+    def play(client, script):
+        client.run("SET statement_timeout = '30s'; SET lock_timeout = '40s'")
+        return [send(client, sql).sqlstates for sql in script], client.run(LIMITS)
+
+    ours, direct = [log_in(to, database=database, user="scram_user") for to in (proxy, postgres)]
+    for name, steps in itertools.product(["statement_timeout", "lock_timeout"], SCRIPTS):
+        script = [sql.format(name) for sql in steps]
+        assert play(ours, script) == play(direct, script), script
