@@ -98,6 +98,21 @@ def test_a_batch_with_time_to_spare_still_makes_way_for_another_login():
     assert world.held_back() == {}
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_light_work_does_not_wait_behind_workers_that_run_past_the_limit(seed):
+    """They start together, so for long stretches none of them asks for a turn."""
+    world = World(seed, cores=4, favours_short=False)
+    app = innocents(world, world.app(150, "grows"))
+
+    def make():
+        return Sql(f"SELECT batch {world.random.randrange(20)}", 0.046, think=0.03)
+
+    world.offer(app, "batch", 3, make, end=START)
+    world.workers("batch", 48, make, START, name="batch")
+    assert world.run(END).on_time("innocent", START, END - 1) >= 0.95, world.story()
+    assert world.held_back() == {}
+
+
 def test_workers_that_are_far_too_many_are_refused_so_that_some_get_through():
     world = World(0)
     innocents(world, world.app(50))

@@ -142,6 +142,16 @@ def test_other_spikes_on_a_small_machine(least, variation):
     assert benchmark_spike(**variation) >= least
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_crowd_that_grows_fast_is_not_let_in_because_its_luckiest_were_quick(seed):
+    world = scenes.small_machine(seed)
+    world.server.luck = 0.15
+    scenes.spike(world, world.app(250))
+    crowds = [world.run(START + step / 50).server.running() for step in range(50)]
+    # With more, its costliest query would miss the budget.
+    assert max(crowds) <= world.budget * world.server.cores / 0.03
+
+
 @SEEDS
 def test_replicas_let_no_crowd_past_their_limits(seed):
     """Each of many queries has less than its share, which must not let them all start at once."""

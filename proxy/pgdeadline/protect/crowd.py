@@ -5,7 +5,8 @@ next statement only when the last is answered, so workers merely take longer, an
 refused comes straight back.
 
 While workers are still starting, they grow as users do. So any crowd may be workers until it is so
-large that it uses up a pool or, all running at once, would miss budgets.
+large that it uses up a pool or, all running at once, would miss budgets. None is let in
+while it grows so fast that it is about to be that large.
 """
 
 from collections import deque
@@ -26,6 +27,8 @@ _HELPS_WITHIN: Final = 0.5  # the time that a limit needs to show whether it doe
 _STARTING_FOR: Final = 1.0
 _LEVEL_FOR: Final = 12  # ticks
 _LEVEL_WITHIN: Final = 6
+_GROWTH_OVER: Final = 6  # ticks
+_LOOK_AHEAD: Final = 12
 # Shares of a budget.
 _FITS: Final = 0.9
 _MARGIN: Final = 0.1  # which is also how long one waits who may be a user
@@ -37,14 +40,14 @@ class Crowd:
         self._capacity = capacity
         self._line = line
         self._piled_at = self._limited_at = self._grew_at = 0.0
-        self._is_familiar = self._has_outgrown = self._has_lost_some = False
+        self._is_familiar = self._has_outgrown = self._will_outgrow = self._has_lost_some = False
         self._workers_at = -inf
         self._sizes = deque([0], maxlen=_LEVEL_FOR)
 
     def begin(self, piled_at: float, now: float) -> None:
         self._piled_at, self._limited_at, self._workers_at = piled_at, now, -inf
         self._grew_at = now
-        self._is_familiar = self._has_outgrown = self._has_lost_some = False
+        self._is_familiar = self._has_outgrown = self._will_outgrow = self._has_lost_some = False
         self._sizes = deque([0], maxlen=_LEVEL_FOR)
 
     def is_familiar(self) -> bool:
@@ -56,7 +59,8 @@ class Crowd:
         return now - self._workers_at < _REMEMBERED and not self._has_lost_some
 
     def may_be_workers(self, now: float) -> bool:
-        return self.is_workers(now) or not (self._has_outgrown or self._has_lost_some)
+        is_too_large = self._has_outgrown or self._will_outgrow
+        return self.is_workers(now) or not (is_too_large or self._has_lost_some)
 
     def is_wait_a_risk(self, run: Run, now: float) -> bool:
         """Other replicas may take the time that we leave, and then our workers only run late."""
@@ -86,9 +90,13 @@ class Crowd:
         runs = [*waiters, *holders]
         in_use = sum(run.query.in_use_since <= self._piled_at - _FAMILIAR_AFTER for run in runs)
         self._is_familiar = 4 * in_use > len(runs)
-        if not self._has_outgrown and self._is_too_large(runs, now):
+        if not self._has_outgrown and self._is_too_large(runs, len(runs), now):
             self._has_outgrown, self._limited_at = True, now
         self._sizes.append(len(runs))
+        # Where other replicas cause the slowdown, our line grows only because we hold it back.
+        is_ours = self._line.in_use >= 2 * self._capacity.slowdown()
+        coming = self._coming() if is_ours and not self._has_outgrown else 0
+        self._will_outgrow = coming > 0 and self._is_too_large(runs, len(runs) + coming, now)
         is_level = len(runs) <= self._sizes[0] + _LEVEL_WITHIN
         self._grew_at = self._grew_at if is_level else now
         # Workers that take turns on a pool's connections show only in that they get no more. So do
@@ -108,9 +116,13 @@ class Crowd:
         """For a connection, where we cannot count them."""
         return pool.is_overtaxed(now) or (self._is_familiar and pool.has_no_room_to_wait(now))
 
-    def _is_too_large(self, runs: list[Run], now: float) -> bool:
+    def _coming(self) -> int:
+        """How many more there will soon be. It skips the 0 that the sizes begin with."""
+        ticks = min(_GROWTH_OVER, len(self._sizes) - 2)
+        return (self._sizes[-1] - self._sizes[-1 - ticks]) * _LOOK_AHEAD // ticks if ticks else 0
+
+    def _is_too_large(self, runs: list[Run], size: int, now: float) -> bool:
         """In a crowd the luckiest end first, so it also goes by the age of those that still run."""
-        size = len(runs)
         overdue = sum(
             (now - run.began) * size > _FITS * run.budget * self._line.running_beside(run, now)
             for run in runs

@@ -13,7 +13,7 @@ from pgdeadline.policy.rule import Priority
 from pgdeadline.protect.work import Login, Query, Run, Stage
 
 _UNKNOWN_TIME: Final = 1.0
-_FAR_LESS: Final = 3  # than the average. Were just less enough, a pile would never shrink
+FAR_LESS: Final = 3  # than the average. Were just less enough, a pile would never shrink
 _COMPARED: Final = 64  # of one login's lanes at a time. The others come up in turn
 
 Lanes = dict[Query, dict[Run, None]]  # each with its oldest first
@@ -119,13 +119,13 @@ class Line:
         logins = self._active_logins + (not login.share.is_active())
         allowed, running = limit / logins, login.share.running
         if logins > 1 and (
-            running + 1 <= max(limit, self.in_use / _FAR_LESS) / logins
+            running + 1 <= max(limit, self.in_use / FAR_LESS) / logins
             or (running <= limit and login.share.lately(now) + expected < allowed)
         ):
             return True
         queries = login.active_queries + (not query.share.is_active())
         return queries > 1 and (
-            query.share.running + 1 <= running / _FAR_LESS / queries
+            query.share.running + 1 <= running / FAR_LESS / queries
             or query.share.level(now) + expected * max(1.0, running / limit) < allowed / queries
         )
 

@@ -12,7 +12,7 @@ from typing import Final
 from pgdeadline.durations import show_duration
 from pgdeadline.protect.capacity import SLOWED, STEP, Capacity
 from pgdeadline.protect.crowd import Crowd
-from pgdeadline.protect.line import Line
+from pgdeadline.protect.line import FAR_LESS, Line
 from pgdeadline.protect.pauses import Pauses
 from pgdeadline.protect.pool import Pool
 from pgdeadline.protect.restraint import Action, Kind, Restraint, Restraints
@@ -259,7 +259,10 @@ class Overload:
         return self._follows_pause and self._pauses.is_catching_up(now)
 
     def _may_start(self, run: Run, now: float) -> bool:
-        return self._line.may_start(run, self._capacity.limit, self.slowdown(), now)
+        line, limit = self._line, self._capacity.limit
+        if self._crowd.may_be_workers(now):  # who run past it, and must not starve light work
+            limit = max(limit, line.in_use // FAR_LESS)
+        return line.may_start(run, limit, self.slowdown(), now)
 
     def _note_observed(self, run: Run, restraint: Restraint, now: float) -> None:
         if self.may_hold(run.query, now) and not self._may_start(run, now):
