@@ -39,6 +39,7 @@ class ReplyStream:
         self._row_left = 0  # of a row that streams
         self._rows = 0
         self._output: list[bytes] = []
+        self._is_deferred = False
         self._work_left = 0
         self._behind = False
         self._large: LargeReport | None = None
@@ -55,7 +56,11 @@ class ReplyStream:
         return self._rows
 
     def has_output(self) -> bool:
-        return bool(self._output)
+        return bool(self._output) and not self._is_deferred
+
+    def defer_output(self) -> None:
+        """Until the next `feed` or `write`, so that both leave in one packet."""
+        self._is_deferred = True
 
     def take_output(self) -> list[bytes]:
         output, self._output = self._output, []
@@ -67,7 +72,7 @@ class ReplyStream:
 
     def feed(self, data: bytes) -> None:
         partial, large = self._partial, self._large
-        self._work_left, self._behind = WORK, False
+        self._work_left, self._behind, self._is_deferred = WORK, False, False
         if large is not None:
             partial.add(large.add(data))
             data = b""
@@ -139,6 +144,7 @@ class ReplyStream:
 
     def write(self, message: bytes) -> None:
         """Ahead of the current message, if there is one."""
+        self._is_deferred = False
         self._pass_until(self.start)
         self._put(message)
 

@@ -11,6 +11,7 @@ from pgdeadline.protocol import extended_query
 from pgdeadline.protocol.client_reader import ClientReader
 from pgdeadline.protocol.parameters import Parameters
 from pgdeadline.protocol.prepared import PreparedNames
+from pgdeadline.protocol.reply_queue import Exchange
 from pgdeadline.protocol.reply_stream import NO_MORE, ReplyStream
 from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session import outcomes, retries, wording
@@ -50,6 +51,7 @@ from pgdeadline.wire.framing import (
 _STANDBY_WAIT: Final = b"SyncRepWaitForLSN"
 _NO_BLOCKS: Final = b"transaction blocks not allowed"  # PgBouncer with pool_mode = statement
 _MAX_OWN_ROWS: Final = 8
+_MAX_DEFERRED: Final = 8192  # what Postgres itself keeps back until it has committed
 
 
 class Responder:
@@ -87,11 +89,14 @@ class Responder:
 
     def read(self, data: bytes, now: float) -> None:
         stream, queue = self._stream, self._queue
+        first = queue.first() if len(data) <= _MAX_DEFERRED and stream.large() is None else None
         stream.feed(data)
         try:
             while self._ending.end() is None:
                 kind = stream.next(queue.expects_rows())
                 if kind == NO_MORE:
+                    if first is not None and self._has_reached_commit(first):
+                        stream.defer_output()
                     return
                 if kind == ERROR:
                     self._backend.upstream.note_report(now)
@@ -108,6 +113,13 @@ class Responder:
         except ProtocolError as error:
             self._ending.refuse_server(str(error), now)
         stream.drop()
+
+    def _has_reached_commit(self, since: Exchange[Execution, Purpose]) -> bool:
+        """Whether the next reply is now that to our COMMIT, which releases the rest."""
+        first = self._queue.first()
+        if first is None or first is since or first.subject is not since.subject:
+            return False
+        return first.purpose is Purpose.END_WRAPPER and bool(first.subject.withheld_success)
 
     def _on_reply(self, kind: int, now: float) -> None:
         stream, queue = self._stream, self._queue
