@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from tests.e2e.helpers import LIMITS
+from tests.e2e.savers import PEEK_AT_BOTH
 from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
 
 SAVER = """
@@ -48,3 +49,13 @@ def test_the_session_is_left_with_the_limits_of_a_direct_connection(
     for name, steps in itertools.product(["statement_timeout", "lock_timeout"], SCRIPTS):
         script = [sql.format(name) for sql in steps]
         assert play(ours, script) == play(direct, script), script
+
+
+def test_savepoints_alone_do_not_lengthen_a_budget(proxy, database, log_in):
+    client, seen = log_in(proxy, database=database), set()
+    for sql in [PEEK_AT_BOTH, TAG + "SELECT peek()", "BEGIN", "SAVEPOINT a"]:
+        client.run(sql)
+    for _ in range(5):
+        seen.add(client.value(TAG + "SELECT peek()").split()[1])
+        client.run("ROLLBACK TO a")
+    assert seen == {"9001ms"}

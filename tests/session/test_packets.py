@@ -23,7 +23,7 @@ def kinds(session):
     return Replies(take_messages(bytearray(b"".join(session.take_for_client() or [])))).kinds
 
 
-def committing(value):
+def committing(value, ahead=b""):
     """A session whose Query has returned this value."""
     rig = Rig(pid=4242)
     rig.query(SQL)
@@ -32,7 +32,8 @@ def committing(value):
     assert b"".join(session.take_for_server()).endswith(query("COMMIT"))
     ours = message("C", b"BEGIN\0") + message("T", bytes(2)) + row(b"0", b"0", b"0")
     session.server_data(ours + done(b"SELECT 1", b"T"), rig.now)
-    session.server_data(message("T", bytes(2)) + row(value) + done(b"SELECT 1", b"T"), rig.now)
+    answer = ahead + message("T", bytes(2)) + row(value) + done(b"SELECT 1", b"T")
+    session.server_data(answer, rig.now)
     return session, rig.now
 
 
@@ -53,3 +54,7 @@ def test_its_rows_come_ahead_of_our_own_error(event):
 
 def test_a_long_answer_does_not_wait():
     assert kinds(committing(b"1" * 10_000)[0]) == "TD"
+
+
+def test_a_notice_does_not_wait():
+    assert kinds(committing(b"1", NOTICE)[0]) == "NTD"

@@ -5,8 +5,8 @@ next statement only when the last is answered, so workers merely take longer, an
 refused comes straight back.
 
 While workers are still starting, they grow as users do. So any crowd may be workers until it is so
-large that it uses up a pool or, all running at once, would miss budgets. None is let in
-while it grows so fast that it is about to be that large.
+large that it uses up a pool or, all running at once, would miss budgets. The same goes for one
+that grows so fast that it is about to be that large.
 """
 
 from collections import deque
@@ -28,7 +28,7 @@ _STARTING_FOR: Final = 1.0
 _LEVEL_FOR: Final = 12  # ticks
 _LEVEL_WITHIN: Final = 6
 _GROWTH_OVER: Final = 6  # ticks
-_LOOK_AHEAD: Final = 12
+_LOOK_AHEAD: Final = 12  # ticks
 # Shares of a budget.
 _FITS: Final = 0.9
 _MARGIN: Final = 0.1  # which is also how long one waits who may be a user

@@ -260,7 +260,8 @@ class Overload:
 
     def _may_start(self, run: Run, now: float) -> bool:
         line, limit = self._line, self._capacity.limit
-        if self._crowd.may_be_workers(now):  # who run past it, and must not starve light work
+        # Workers run past the limit, and light work must not wait until they are back under it.
+        if self._crowd.may_be_workers(now):
             limit = max(limit, line.in_use // FAR_LESS)
         return line.may_start(run, limit, self.slowdown(), now)
 

@@ -55,7 +55,7 @@ class ReplyStream:
     def rows_passed(self) -> int:
         return self._rows
 
-    def has_output(self) -> bool:
+    def has_output_to_send(self) -> bool:
         return bool(self._output) and not self._is_deferred
 
     def defer_output(self) -> None:

@@ -45,6 +45,7 @@ class Leaks:
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
         self._outdated: Suspects = {}  # given before the session's own limits may have changed
+        self._has_own_changed = False  # in this transaction
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._evidence = Evidence.NONE
 
@@ -100,7 +101,11 @@ class Leaks:
         return self._raised(STATEMENT, limits[STATEMENT]), self._raised(LOCK, limits[LOCK])
 
     def note_own_may_change(self) -> None:
-        self._outdated = self.suspects()
+        self._outdated, self._has_own_changed = self.suspects(), True
+
+    def note_rollback_to(self) -> None:
+        if self._has_own_changed:
+            self.note_own_may_change()
 
     def note_given(self, limits: Limits, own: Limits, is_sure: bool) -> None:
         """`is_sure`: they can replace nothing but `own`."""
@@ -158,6 +163,7 @@ class Leaks:
 
     def note_transaction_end(self) -> None:
         self._outdated.clear()
+        self._has_own_changed = False
         if self._running or self._covered:
             self._unchecked.update(self._covered)
             self._unchecked.update(self._running)

@@ -104,8 +104,10 @@ class Mender:
         statement = job.statement
         if statement.is_only(Command.ROLLBACK):
             self.leaks.note_rollback()
-        if statement.sets_limit or Command.ROLLBACK_TO in statement.commands:
+        if statement.sets_limit:
             self.leaks.note_own_may_change()
+        elif Command.ROLLBACK_TO in statement.commands:
+            self.leaks.note_rollback_to()
         for which, value in statement.limit_choices:
             # A tag spells out our limit too.
             self.leaks.note_choice(which, _COMMENT.sub(b"", job.text))

@@ -51,7 +51,7 @@ from pgdeadline.wire.framing import (
 _STANDBY_WAIT: Final = b"SyncRepWaitForLSN"
 _NO_BLOCKS: Final = b"transaction blocks not allowed"  # PgBouncer with pool_mode = statement
 _MAX_OWN_ROWS: Final = 8
-_MAX_DEFERRED: Final = 8192  # what Postgres itself keeps back until it has committed
+_SHORT_READ: Final = 8192  # Postgres itself keeps so many bytes of rows until it has committed
 
 
 class Responder:
@@ -89,13 +89,14 @@ class Responder:
 
     def read(self, data: bytes, now: float) -> None:
         stream, queue = self._stream, self._queue
-        first = queue.first() if len(data) <= _MAX_DEFERRED and stream.large() is None else None
+        first = queue.first()
+        may_defer = len(data) <= _SHORT_READ and stream.large() is None
         stream.feed(data)
         try:
             while self._ending.end() is None:
                 kind = stream.next(queue.expects_rows())
                 if kind == NO_MORE:
-                    if first is not None and self._has_reached_commit(first):
+                    if may_defer and first is not None and self._has_reached_commit(first):
                         stream.defer_output()
                     return
                 if kind == ERROR:
@@ -104,10 +105,12 @@ class Responder:
                 elif kind == NOTICE:
                     self._backend.upstream.note_report(now)
                     self._on_notice(now)
+                    may_defer = False  # Postgres sends these at once
                 elif kind == PARAMETER_STATUS:
                     self._on_parameter()
                 elif kind == NOTIFICATION:
                     self._on_notification()
+                    may_defer = False
                 else:
                     self._on_reply(kind, now)
         except ProtocolError as error:

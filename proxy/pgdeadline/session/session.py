@@ -283,7 +283,7 @@ class Session:
         return self._queue.take_output() if self._queue.has_output() else None
 
     def take_for_client(self) -> list[bytes] | None:
-        return self._stream.take_output() if self._stream.has_output() else None
+        return self._stream.take_output() if self._stream.has_output_to_send() else None
 
     def wake_at(self) -> float:
         if self._stream.is_behind():
