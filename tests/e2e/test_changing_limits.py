@@ -13,10 +13,16 @@ CREATE FUNCTION save() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   EXECUTE format('SET statement_timeout = %L', current_setting('statement_timeout'));
   EXECUTE format('SET lock_timeout = %L', current_setting('lock_timeout'));
+END $$;
+CREATE FUNCTION change(value text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  EXECUTE format('SET LOCAL statement_timeout = %L', value);
+  EXECUTE format('SET LOCAL lock_timeout = %L', value);
 END $$"""
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 SAVE, READ = TAG + "SELECT save()", TAG + "SELECT 1"
 LIFT, LIFT_HERE = "SET {} = 0", "SET LOCAL {} = 0"
+CALL_LIFT, CALL_TIGHTEN = "SELECT change('0')", "SELECT change('25s')"
 SCRIPTS = [
     *[
         ["BEGIN", first, "SET LOCAL {} = '25s'", second, "SET LOCAL {} = '1h'", third, "COMMIT"]
@@ -28,6 +34,14 @@ SCRIPTS = [
     [SAVE, "BEGIN", READ, LIFT, READ, "SELECT 1 / 0", "COMMIT"],
     [SAVE, "BEGIN", "RESET {}", READ, "SELECT 1 / 0", "COMMIT"],
     ["BEGIN", *[LIFT_HERE, READ] * 20, "SET LOCAL {} = '25s'", SAVE, "COMMIT"],
+    ["BEGIN", READ, CALL_TIGHTEN, SAVE, "COMMIT"],
+    ["BEGIN", SAVE, CALL_LIFT, READ, "COMMIT"],
+    ["BEGIN", READ, TAG + CALL_LIFT, "SAVEPOINT a", SAVE, "COMMIT"],
+    *[
+        [SAVE, "BEGIN", change, *last, "COMMIT"]
+        for change in (CALL_LIFT, CALL_TIGHTEN)
+        for last in ([READ], [SAVE], [READ, "SELECT 1 / 0"])
+    ],
 ]
 
 
@@ -46,9 +60,25 @@ def test_the_session_is_left_with_the_limits_of_a_direct_connection(
         return [send(client, sql).sqlstates for sql in script], client.run(LIMITS)
 
     ours, direct = [log_in(to, database=database, user="scram_user") for to in (proxy, postgres)]
-    for name, steps in itertools.product(["statement_timeout", "lock_timeout"], SCRIPTS):
-        script = [sql.format(name) for sql in steps]
+    both = itertools.product(["statement_timeout", "lock_timeout"], SCRIPTS)
+    for script in dict.fromkeys(tuple(sql.format(name) for sql in steps) for name, steps in both):
         assert play(ours, script) == play(direct, script), script
+
+
+@pytest.mark.parametrize("saves_first", [True, False])
+@pytest.mark.parametrize(
+    ("change", "tighter"), [(CALL_LIFT, ("30s", "40s")), (CALL_TIGHTEN, ("25s", "25s"))]
+)
+def test_a_budget_that_has_replaced_two_limits_gives_way_to_the_tighter(
+    proxy, database, log_in, saves_first, change, tighter
+):
+    client = log_in(proxy, database=database)
+    client.run(SAVER)
+    client.run("SET statement_timeout = '30s'; SET lock_timeout = '40s'")
+    first, second = (SAVE, READ) if saves_first else (READ, SAVE)
+    for sql in ["BEGIN", first, change, second, "COMMIT"]:
+        client.run(sql)
+    assert client.run(LIMITS) == [tighter]
 
 
 def test_savepoints_alone_do_not_lengthen_a_budget(proxy, database, log_in):

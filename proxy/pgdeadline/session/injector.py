@@ -120,7 +120,7 @@ class TimeoutInjector:
             if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             save = self._may_go_unanswered(job)
-            wanted = self._leaks.unlike_outdated(wanted)
+            wanted = self._leaks.unlike_outdated(wanted, self._own)
             injection = self._compare_and_set(wanted, name, begin, save, is_sure)
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
@@ -129,7 +129,7 @@ class TimeoutInjector:
         elif self._shown is None:
             return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
-            few = self._leaks.unlike_outdated(limit_sql.rounded(wanted))
+            few = self._leaks.unlike_outdated(limit_sql.rounded(wanted), self._own)
             injection = self._set_local(few, self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
         goes_on = len(statement.commands) > 1 or statement.in_block_after is True
@@ -186,7 +186,7 @@ class TimeoutInjector:
         defaults = NO_LIMITS
         if injection.covers:
             defaults = limit_sql.defaults_in_row(columns, injection.limits, found)
-        own = self.mender.read_row(injection, found, defaults, self._applied)
+        own = self.mender.read_row(injection, found, defaults)
         if own != self._own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, self._own)
         if injection.variants is not None:
@@ -207,7 +207,7 @@ class TimeoutInjector:
             if not self._read_shown(rows):
                 self._placement.note_method(Method.NONE)
         elif purpose is Purpose.SHOW_DEFAULTS:
-            self._note_own(self.mender.read_defaults(rows, self._own, self._applied))
+            self._note_own(self.mender.read_defaults(rows, self._own))
         elif purpose is Purpose.MEND_LEAK or not self._read_shown(rows):
             self.mender.note_mended()
 
@@ -220,7 +220,7 @@ class TimeoutInjector:
             self._unless_ours(STATEMENT, shown[STATEMENT], self._applied),
             self._unless_ours(LOCK, shown[LOCK], self._applied),
         )
-        self._note_own(self.mender.read_shown(found, self._applied))
+        self._note_own(self.mender.read_shown(found))
         self._is_own_stale &= self._state.in_transaction()
         return True
 

@@ -4,6 +4,7 @@ A function that saves a limit and later sets it again for the session saves ours
 makes that permanent. The server reports nothing. So every limit is a suspect from when it is given
 until the session's value has been read in a later transaction. Ours are never round, so a value
 that equals a suspect was not chosen by anyone, unless it is the default: a reload can bring any.
+A suspect that has replaced two own limits stands for the tighter, so that mending loosens nothing.
 
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
     unchecked --overridden or mended in a transaction--> covered --its end--> unchecked
@@ -22,10 +23,11 @@ from pgdeadline.session.limit_sql import (
     milliseconds,
     pick,
     recognisable,
+    tighter_of,
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_RAISE: Final = 16  # ms. Past it an outdated limit is reused, and stands for the tighter one
+_MAX_RAISE: Final = 16  # ms. Past it an outdated limit is reused
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
@@ -44,7 +46,7 @@ class Leaks:
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
-        self._outdated: Suspects = {}  # given before the session's own limits may have changed
+        self._outdated: set[Suspect] = set()  # they may stand for another than the own limit of now
         self._has_own_changed = False  # in this transaction
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._evidence = Evidence.NONE
@@ -59,7 +61,10 @@ class Leaks:
         return len(self._running) >= MAX_RUNNING
 
     def suspects(self) -> Suspects:
-        return self._unchecked | self._covered | self._running
+        suspects = self._unchecked | self._covered
+        for suspect, own in self._running.items():
+            _add(suspects, suspect, own)
+        return suspects
 
     def unchecked(self) -> Suspects:
         return self._unchecked
@@ -94,24 +99,26 @@ class Leaks:
             0 if (LOCK, limits[LOCK]) in self._running else limits[LOCK],
         )
 
-    def unlike_outdated(self, limits: Limits) -> Limits:
+    def unlike_outdated(self, limits: Limits, own: Limits) -> Limits:
         """Raises them a little, so that a leak tells which of two own limits it has replaced."""
-        if not self._outdated:
+        if not (self._outdated or self._running):
             return limits
-        return self._raised(STATEMENT, limits[STATEMENT]), self._raised(LOCK, limits[LOCK])
+        statement = self._raised(STATEMENT, limits[STATEMENT], own[STATEMENT])
+        return statement, self._raised(LOCK, limits[LOCK], own[LOCK])
 
     def note_own_may_change(self) -> None:
-        self._outdated, self._has_own_changed = self.suspects(), True
+        self._outdated, self._has_own_changed = set(self.suspects()), True
 
     def note_rollback_to(self) -> None:
         if self._has_own_changed:
             self.note_own_may_change()
 
-    def note_given(self, limits: Limits, own: Limits, is_sure: bool) -> None:
-        """`is_sure`: they can replace nothing but `own`."""
+    def note_given(self, limits: Limits, new: Limits, own: Limits, is_sure: bool) -> None:
+        """`is_sure`: they can replace nothing but `own`. Otherwise a row will say what they did."""
         for which in range(2):
-            if is_tighter(which, limits, own) or (pick(which, limits) and not is_sure):
-                self._running[which, pick(which, limits)] = pick(which, own)
+            is_given = is_tighter(which, limits, own) if is_sure else pick(which, new) != 0
+            if is_given:
+                _add(self._running, (which, pick(which, limits)), pick(which, own))
 
     def note_variants(self, variants: Suspects) -> None:
         self._running.update(variants)
@@ -126,37 +133,29 @@ class Leaks:
                 self._running.pop(suspect, 0)
         return chosen[STATEMENT], chosen[LOCK]
 
-    def note_replaced(self, limits: Limits, own: Limits) -> None:
+    def note_replaced(self, limits: Limits, new: Limits, own: Limits) -> None:
         """What `own` really was when they were given."""
         for which in range(2):
             suspect = (which, pick(which, limits))
             if suspect not in self._running:
                 continue
+            if pick(which, new):
+                del self._running[suspect]  # it stood for a guess
             if is_tighter(which, limits, own):
-                self._running[suspect] = pick(which, own)
-            else:
-                del self._running[suspect]
+                _add(self._running, suspect, pick(which, own))
 
     def note_covered(self, awaits_row: bool) -> None:
         self._covered.update(self._unchecked)
         self._unchecked.clear()
         self._awaits_row, self._evidence = awaits_row, Evidence.NONE
+        if not awaits_row:
+            self._outdated.update(self._covered)
 
     def note_choice(self, which: int, text: bytes) -> None:
         """The client sets a limit for the session, which stays even if it spells out ours."""
         for suspect in list(self._running):
             if suspect[0] == which and b"%d" % suspect[1] in text:
                 del self._running[suspect]
-
-    def note_own(self, own: Limits, applied: Limits) -> None:
-        """An outdated limit that is in force again may have replaced either own limit."""
-        if not self._outdated:
-            return
-        for which in range(2):
-            suspect = (which, pick(which, applied))
-            if suspect in self._outdated and suspect in self._running:
-                both = (self._outdated[suspect], pick(which, own))
-                self._running[suspect] = min(both) or max(both)
 
     def note_rollback(self) -> None:
         self._running.clear()
@@ -165,8 +164,7 @@ class Leaks:
         self._outdated.clear()
         self._has_own_changed = False
         if self._running or self._covered:
-            self._unchecked.update(self._covered)
-            self._unchecked.update(self._running)
+            self._unchecked = self.suspects()
             self._covered.clear()
             self._running.clear()
             self._awaits_row, self._evidence = False, Evidence.NONE
@@ -177,7 +175,10 @@ class Leaks:
             return values
         self._awaits_row = False
         _drop(self._covered, defaults)
-        return _keep_found(self._covered, values)
+        own = _keep_found(self._covered, values)
+        if self._covered:
+            self._outdated.update(self._covered)
+        return own
 
     def read_shown(self, values: Limits) -> Limits:
         """The same for SHOW, which does not give the defaults."""
@@ -200,11 +201,18 @@ class Leaks:
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def _raised(self, which: int, limit: int) -> int:
+    def _raised(self, which: int, limit: int, own: int) -> int:
         last = min(limit + _MAX_RAISE, MAX_MS)
-        while limit < last and (which, limit) in self._outdated:
+        while limit < last and self._is_outdated((which, limit), own):
             limit = recognisable(limit + 1)
         return limit
+
+    def _is_outdated(self, suspect: Suspect, own: int) -> bool:
+        return suspect in self._outdated or self._running.get(suspect, own) != own
+
+
+def _add(suspects: Suspects, suspect: Suspect, own: int) -> None:
+    suspects[suspect] = tighter_of(own, suspects.get(suspect, 0))
 
 
 def _drop(suspects: Suspects, defaults: Limits) -> None:

@@ -155,6 +155,10 @@ def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
     return ours != 0 and not 0 < theirs <= ours
 
 
+def tighter_of(one: int, other: int) -> int:
+    return min(one, other) or max(one, other)
+
+
 def pick(which: int, limits: Limits) -> int:
     """Compiled, `limits[which]` would first build a tuple."""
     return limits[STATEMENT] if which == STATEMENT else limits[LOCK]

@@ -95,7 +95,7 @@ class Mender:
             if injection.covers:
                 self.leaks.note_covered(True)
             if injection is not NO_INJECTION:
-                self.leaks.note_given(injection.new, own, injection.is_sure)
+                self.leaks.note_given(injection.limits, injection.new, own, injection.is_sure)
             if injection.variants is not None:
                 self.leaks.note_variants(injection.variants)
 
@@ -131,12 +131,10 @@ class Mender:
         """Also for a check that has failed. Both are checked again after this transaction."""
         self.leaks.note_covered(False)
 
-    def read_row(
-        self, injection: Injection, values: Limits, defaults: Limits, applied: Limits
-    ) -> Limits:
+    def read_row(self, injection: Injection, values: Limits, defaults: Limits) -> Limits:
         """Takes what our SELECT has found, and gives the session's own limits."""
-        own = self._note_own(self.leaks.read_row(values, defaults), applied)
-        self.leaks.note_replaced(injection.new, own)
+        own = self._note_own(self.leaks.read_row(values, defaults))
+        self.leaks.note_replaced(injection.limits, injection.new, own)
         return own
 
     def read_variants(self, variants: Suspects, own: Limits, applied: Limits) -> Limits:
@@ -146,13 +144,13 @@ class Mender:
             return applied
         return statement or applied[STATEMENT], lock or applied[LOCK]
 
-    def read_shown(self, values: Limits, applied: Limits) -> Limits:
-        return self._note_own(self.leaks.read_shown(values), applied)
+    def read_shown(self, values: Limits) -> Limits:
+        return self._note_own(self.leaks.read_shown(values))
 
-    def read_defaults(self, rows: tuple[bytes, ...], own: Limits, applied: Limits) -> Limits:
+    def read_defaults(self, rows: tuple[bytes, ...], own: Limits) -> Limits:
         defaults = limit_sql.read_shown(rows)
         if defaults is not None:
-            return self._note_own(self.leaks.drop_defaults(defaults, own), applied)
+            return self._note_own(self.leaks.drop_defaults(defaults, own))
         if self._selects_defaults():
             self._placement.note_method(Method.SET_LOCAL)  # set_config has been revoked
         else:
@@ -168,8 +166,7 @@ class Mender:
     def _selects_defaults(self) -> bool:
         return self._placement.method() is Method.SET_CONFIG and not self._state.in_block()
 
-    def _note_own(self, own: Limits, applied: Limits) -> Limits:
-        self.leaks.note_own(own, applied)
+    def _note_own(self, own: Limits) -> Limits:
         self._pool.note_own(own)
         return own
 

@@ -12,7 +12,7 @@ from math import inf
 from typing import Final
 
 from pgdeadline.session.leaks import Suspect, Suspects
-from pgdeadline.session.limit_sql import LOCK, STATEMENT, Limits
+from pgdeadline.session.limit_sql import LOCK, STATEMENT, Limits, tighter_of
 
 MAX_GIVEN: Final = 10_000  # past it the older half is forgotten
 MAX_LEAKED: Final = 64  # past it the oldest is
@@ -48,9 +48,8 @@ class PoolLeaks:
     def note_given(self, suspects: Suspects) -> None:
         for suspect, replaced in suspects.items():
             own = self._given.get((suspect[0], replaced), replaced)  # it may be a leak itself
-            earlier = self._given.get(suspect, 0)
             if suspect[0] not in self._chosen:
-                self._given[suspect] = min(own, earlier) or max(own, earlier)
+                self._given[suspect] = tighter_of(own, self._given.get(suspect, 0))
                 self._has_given = True
         if len(self._given) > MAX_GIVEN:
             self._given = dict(list(self._given.items())[-MAX_GIVEN // 2 :])
