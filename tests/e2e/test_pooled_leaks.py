@@ -290,12 +290,14 @@ def test_a_backend_of_pgbouncer_keeps_its_own_limit_that_equals_a_budget(
     pooler = servers.enter_context(PgBouncer(postgres, "transaction", 2, server_round_robin=1))
     client = log_in(knows_pgbouncer(start_proxy(pooler)), database=database)
     first, second = [log_in(pooler, database=database) for _ in range(2)]
-    client.run(TAG + "SELECT 1")
     first.run("BEGIN")
     if is_default:
         postgres.sql(f"ALTER DATABASE {database} SET lock_timeout = 77")
-    second.run("SELECT 1" if is_default else "SET lock_timeout = 77")
+    second.run("BEGIN" if is_default else "BEGIN; SET lock_timeout = 77")
     first.run("COMMIT")
+    client.run(TAG + "SELECT 1")  # on the backend that has no limit
+    second.run("COMMIT")
+    assert on_both_backends(first, second, "SHOW lock_timeout") == ["0", "77ms"]
     for _ in range(0 if is_default else 3):  # a value that was SET is known once it has been met
         send(client, TAG + "SELECT 1")
     for _ in range(4):
