@@ -7,6 +7,7 @@ import pytest
 from tests.e2e.helpers import LIMITS
 from tests.e2e.savers import PEEK_AT_BOTH
 from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
+from tests.support.wire import SYNC, extended
 
 SAVER = """
 CREATE FUNCTION save() RETURNS void LANGUAGE plpgsql AS $$
@@ -21,6 +22,7 @@ BEGIN
 END $$"""
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 SAVE, READ = TAG + "SELECT save()", TAG + "SELECT 1"
+OTHER = "/*timeout='10s',lock_timeout='9s'*/ SELECT save()"
 LIFT, LIFT_HERE = "SET {} = 0", "SET LOCAL {} = 0"
 CALL_LIFT, CALL_TIGHTEN = "SELECT change('0')", "SELECT change('25s')"
 SCRIPTS = [
@@ -34,8 +36,13 @@ SCRIPTS = [
     [SAVE, "BEGIN", READ, LIFT, READ, "SELECT 1 / 0", "COMMIT"],
     [SAVE, "BEGIN", "RESET {}", READ, "SELECT 1 / 0", "COMMIT"],
     ["BEGIN", *[LIFT_HERE, READ] * 20, "SET LOCAL {} = '25s'", SAVE, "COMMIT"],
-    ["BEGIN", READ, CALL_TIGHTEN, SAVE, "COMMIT"],
-    ["BEGIN", SAVE, CALL_LIFT, READ, "COMMIT"],
+    ["BEGIN", *[LIFT_HERE, READ, "SET LOCAL {} = '25s'", READ] * 10, LIFT_HERE, SAVE, "COMMIT"],
+    *[
+        ["BEGIN", first, change, second, "COMMIT"]
+        for first, second in [(SAVE, READ), (READ, SAVE)]
+        for change in (CALL_LIFT, CALL_TIGHTEN)
+    ],
+    ["BEGIN", "SAVEPOINT a", TAG + CALL_TIGHTEN, OTHER, "ROLLBACK TO a", SAVE, "COMMIT"],
     ["BEGIN", READ, TAG + CALL_LIFT, "SAVEPOINT a", SAVE, "COMMIT"],
     *[
         [SAVE, "BEGIN", change, *last, "COMMIT"]
@@ -65,26 +72,40 @@ def test_the_session_is_left_with_the_limits_of_a_direct_connection(
         assert play(ours, script) == play(direct, script), script
 
 
-@pytest.mark.parametrize("saves_first", [True, False])
 @pytest.mark.parametrize(
-    ("change", "tighter"), [(CALL_LIFT, ("30s", "40s")), (CALL_TIGHTEN, ("25s", "25s"))]
+    "script",
+    [
+        ["BEGIN", [TAG + CALL_LIFT, OTHER], "COMMIT"],
+        [[TAG + CALL_LIFT, OTHER]],
+        ["RESET ALL", "BEGIN", SAVE, ["SET LOCAL lock_timeout = '1h'", OTHER, SAVE], "COMMIT"],
+        [
+            *[READ, "SET statement_timeout = '25s'", READ, "SET statement_timeout = 0"],
+            *["BEGIN", "SAVEPOINT a", ["RELEASE b", READ], "ROLLBACK TO a", SAVE, "COMMIT"],
+        ],
+    ],
+    ids=["in a block", "in autocommit", "two unanswered", "skipped"],
 )
-def test_a_budget_that_has_replaced_two_limits_gives_way_to_the_tighter(
-    proxy, database, log_in, saves_first, change, tighter
+def test_a_pipeline_goes_by_the_limits_that_the_server_had(
+    postgres, proxy, database, log_in, script
 ):
-    client = log_in(proxy, database=database)
-    client.run(SAVER)
-    client.run("SET statement_timeout = '30s'; SET lock_timeout = '40s'")
-    first, second = (SAVE, READ) if saves_first else (READ, SAVE)
-    for sql in ["BEGIN", first, change, second, "COMMIT"]:
-        client.run(sql)
-    assert client.run(LIMITS) == [tighter]
+    postgres.sql(SAVER, database=database)
+
+    def play(client):
+        client.run("SET statement_timeout = '5s'; SET lock_timeout = '5s'")
+        client.run(READ)
+        for step in script:
+            batch = step if isinstance(step, list) else [step]
+            client.ask(b"".join(map(extended, batch)) + SYNC)
+        return client.run(LIMITS)
+
+    assert play(log_in(proxy, database=database)) == play(log_in(postgres, database=database))
 
 
-def test_savepoints_alone_do_not_lengthen_a_budget(proxy, database, log_in):
+def test_savepoints_do_not_lengthen_a_budget(proxy, database, log_in):
     client, seen = log_in(proxy, database=database), set()
-    for sql in [PEEK_AT_BOTH, TAG + "SELECT peek()", "BEGIN", "SAVEPOINT a"]:
+    for sql in [PEEK_AT_BOTH, TAG + "SELECT peek()", "BEGIN"]:
         client.run(sql)
+    client.run("SET LOCAL statement_timeout = '1h'; SAVEPOINT a")
     for _ in range(5):
         seen.add(client.value(TAG + "SELECT peek()").split()[1])
         client.run("ROLLBACK TO a")

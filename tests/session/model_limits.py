@@ -20,7 +20,8 @@ COLUMN = re.compile(rf"{TIGHTEN}|(?P<replace>CASE WHEN current_setting\('\w+'\)=
 REPLACE = re.compile(
     r"CASE WHEN current_setting\('(\w+)'\)=ANY\('\{([\w,]*)\}'\)THEN set_config\('\1',(?:'(\w+)'"
     r"|\('\{(.*?)\}'::text\[\]\)\[array_position\('\{\2\}'::text\[\],current_setting\('\1'\)\)\])"
-    r",(true|false)\)END"
+    r",(true|false)\)(?:WHEN nullif\(current_setting\('\1'\),'0'\)::interval<'(\d+)ms' "
+    r"THEN NULL ELSE set_config\('\1','\6ms',true\))?END"
 )
 MEND = re.compile(
     r"CASE current_setting\('(\w+)'\)WHEN CASE WHEN (.*?END) IS NOT NULL "
@@ -87,11 +88,14 @@ def _reset_locally(server, name):
 
 
 def _replace(server, column):
-    name, found, new, choices, is_local = REPLACE.fullmatch(column).groups()
+    name, found, new, choices, is_local, spare = REPLACE.fullmatch(column).groups()
     found, current = found.split(","), shown(server.setting(name))
-    if current not in found:
+    if current in found:
+        new = new or choices.split(",")[found.index(current)]
+    elif spare and not 0 < server.setting(name) < int(spare):
+        new = spare
+    else:
         return None
-    new = new or choices.split(",")[found.index(current)]
     number, unit = re.fullmatch(r"(\d+)(\w*)", new).groups()
     value = int(number) * dict(UNITS)[unit or "ms"]
     (server.give if is_local == "true" else server.set)(name, value)

@@ -294,14 +294,6 @@ FIELDS = {
             "ALTER ROLE r SET lock_timeout = 999",
         ],
     },
-    "sets_limit": {
-        True: [
-            "SET LOCAL lock_timeout = 999",
-            "RESET ALL",
-            "SELECT set_config($1, $2, true)",
-        ],
-        False: ["SET work_mem = 999", "SHOW lock_timeout", "SELECT set_config('a.b', '', true)"],
-    },
     "timeout_set_locally": {
         Value.ZERO: [
             "SET LOCAL statement_timeout = 0",

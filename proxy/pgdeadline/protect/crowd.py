@@ -5,8 +5,8 @@ next statement only when the last is answered, so workers merely take longer, an
 refused comes straight back.
 
 While workers are still starting, they grow as users do. So any crowd may be workers until it is so
-large that it uses up a pool or, all running at once, would miss budgets. The same goes for one
-that grows so fast that it is about to be that large.
+large that it uses up a pool or, all running at once, would miss budgets, or until it grows so fast
+that it is about to be that large.
 """
 
 from collections import deque

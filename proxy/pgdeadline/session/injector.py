@@ -50,8 +50,7 @@ class TimeoutInjector:
         self._is_own_stale = False  # between transactions they may be others
         # Of the current transaction.
         self._applied = NO_LIMITS  # what we asked for; it holds where it is tighter than `_own`
-        self._unread_rows = 0  # which may yet change `_own`
-        self._has_variants = False  # so a row may yet change `_applied` too
+        self._unanswered: Injection | None = None  # our last SELECT, until its row has come
         self._is_saved = False  # the server has the session's values too
         self._has_snapshot = False  # our SELECT has run
         self._application_name = b""
@@ -73,8 +72,10 @@ class TimeoutInjector:
 
     def needs_unread_row(self, injection: Injection) -> bool:
         """Whether it depends on a value of the session's that is still on its way to us."""
-        depends = injection.compares and (injection.kept != self._applied or self._has_variants)
-        return depends and self._unread_rows > 0 and not self._is_saved
+        earlier = self._unanswered
+        if earlier is None or self._is_saved or not injection.compares:
+            return False
+        return injection.kept != self._applied or earlier.varies or injection.varies
 
     def plan(self, job: Job, left: float, set_limits: bool, now: float) -> Injection:
         """Changes nothing. Without `set_limits` it only takes out those that are in force."""
@@ -120,7 +121,6 @@ class TimeoutInjector:
             if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
             save = self._may_go_unanswered(job)
-            wanted = self._leaks.unlike_outdated(wanted, self._own)
             injection = self._compare_and_set(wanted, name, begin, save, is_sure)
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
@@ -129,7 +129,7 @@ class TimeoutInjector:
         elif self._shown is None:
             return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
         else:
-            few = self._leaks.unlike_outdated(limit_sql.rounded(wanted), self._own)
+            few = self._leaks.free_for(limit_sql.rounded(wanted), self._own)
             injection = self._set_local(few, self._shown, begin)
         # Should ours fail, the server would skip the Query, or run what follows its COMMIT.
         goes_on = len(statement.commands) > 1 or statement.in_block_after is True
@@ -157,8 +157,7 @@ class TimeoutInjector:
             self._is_saved = injection.saves
             self._application_name = injection.application_name or self._application_name
             if injection.compares:
-                self._unread_rows += 1
-                self._has_snapshot, self._has_variants = True, injection.variants is not None
+                self._unanswered, self._has_snapshot = injection, True
 
     def note_statement(self, job: Job) -> None:
         """It has been sent."""
@@ -170,7 +169,7 @@ class TimeoutInjector:
     def note_undone(self) -> None:
         """The transaction is over, has failed, or is back at a savepoint. So ours are gone."""
         self._applied, self._application_name = NO_LIMITS, b""
-        self._unread_rows, self._has_snapshot, self._is_saved = 0, False, False
+        self._unanswered, self._has_snapshot, self._is_saved = None, False, False
 
     def note_revoked(self) -> None:
         self._placement.note_method(Method.SET_LOCAL)
@@ -178,19 +177,22 @@ class TimeoutInjector:
     def read_limits(self, execution: Execution, injection: Injection, row: bytes) -> None:
         """Takes the row of our SELECT. Raises ProtocolError."""
         columns, kept = quick.row_values(row, 2), injection.kept
-        self._unread_rows = max(0, self._unread_rows - 1)
         found = (
             self._own_value(STATEMENT, columns[0], kept),
             self._own_value(LOCK, columns[1], kept),
         )
-        defaults = NO_LIMITS
+        given, defaults = injection.limits, NO_LIMITS
         if injection.covers:
-            defaults = limit_sql.defaults_in_row(columns, injection.limits, found)
-        own = self.mender.read_row(injection, found, defaults)
+            defaults = limit_sql.results_in_row(columns, given, found)
+        elif injection.varies:
+            given = limit_sql.results_in_row(columns, given, given)
+        own = self.mender.read_row(injection, given, found, defaults)
         if own != self._own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, self._own)
-        if injection.variants is not None:
-            self._applied = self.mender.read_variants(injection.variants, own, self._applied)
+        if injection is self._unanswered:
+            self._unanswered, self._applied = None, given
+        elif injection is NO_INJECTION:  # what `plan_restore` gave, which goes alone
+            self._unanswered = None
         self._note_own(own)
 
     def read_answer(self, purpose: Purpose, rows: tuple[bytes, ...]) -> None:
@@ -308,7 +310,13 @@ class TimeoutInjector:
     def _compare_and_set(
         self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool, is_sure: bool
     ) -> Injection:
-        applied = self._applied
+        applied, injection = self._applied, Injection()
+        own = None if self._is_saved and self._unanswered is not None else self._own
+        # With `save` a leak would be saved as the session's.
+        may_cover = self._leaks.has_unchecked() and not (save or is_sure)
+        # The server can choose only where rows come in time, and are not needed for defaults.
+        may_vary = own is not None and (is_sure or not (save or may_cover))
+        wanted = self._leaks.free_for(wanted, own if may_vary else None)
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
         kept = (
             applied[STATEMENT] if 0 < wanted[STATEMENT] <= applied[STATEMENT] else 0,
@@ -316,20 +324,19 @@ class TimeoutInjector:
         )
         if save:
             kept = NO_LIMITS  # or ours would be saved as the session's
-        own = None if self._is_saved and self._unread_rows > 0 else self._own
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
-        injection = Injection()
-        # With `save` a leak would be saved as the session's.
-        may_cover = self._leaks.has_unchecked() and not (save or is_sure)
         leaks = self._leaks.to_override(wanted) if may_cover else None
-        injection.covers = leaks is not None
-        injection.new, injection.is_sure = self._leaks.new_among(wanted), is_sure
-        replaced = None
+        injection.covers, injection.is_sure = leaks is not None, is_sure
+        variants, spares = None, NO_LIMITS
         if is_sure:
-            injection.variants = None if save else self._variants(wanted)
-            replaced = [self._replaced(each, wanted, kept, injection.variants) for each in range(2)]
+            variants = injection.variants = None if save else self._variants(wanted)
+        elif may_vary and (unused := self._leaks.free_for(wanted, None)) != wanted:
+            variants, spares = self._leaks.between(wanted, unused), unused
+        injection.varies, replaced = variants is not None, None
+        if is_sure or injection.varies:
+            replaced = [self._replaced(each, wanted, kept, variants) for each in range(2)]
         injection.sql = limit_sql.compare_and_set(
-            wanted, restored, own, name, begin, save, leaks or [], replaced
+            wanted, restored, own, name, begin, save, leaks or [], replaced, spares
         )
         injection.limits, injection.kept, injection.application_name = wanted, kept, name
         injection.wraps, injection.compares = bool(begin), True
@@ -350,13 +357,11 @@ class TimeoutInjector:
         self, which: int, wanted: Limits, kept: Limits, variants: Suspects | None
     ) -> dict[int, int]:
         """The limits that it may find and replace, each with its replacement."""
-        replaced = {}
+        replaced = {own: each[1] for each, own in (variants or {}).items() if each[0] == which}
         if self.is_ours(which, wanted):
             replaced[limit_sql.pick(which, self._own)] = limit_sql.pick(which, wanted)
         if limit_sql.pick(which, kept):
             replaced[limit_sql.pick(which, kept)] = limit_sql.pick(which, wanted)
-        if variants is not None:
-            replaced.update({own: each[1] for each, own in variants.items() if each[0] == which})
         return replaced
 
     def _set_local(self, wanted: Limits, shown: Limits, begin: tuple[bytes, ...]) -> Injection:
@@ -366,8 +371,7 @@ class TimeoutInjector:
         )
         injection = Injection()
         injection.sql = limit_sql.set_local(values, shown, begin)
-        injection.limits = wanted
-        injection.new, injection.is_sure = self._leaks.new_among(wanted), True
+        injection.limits, injection.is_sure = wanted, True
         injection.wraps = bool(begin) and injection.sql is not None
         return injection
 

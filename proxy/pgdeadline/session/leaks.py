@@ -4,8 +4,12 @@ A function that saves a limit and later sets it again for the session saves ours
 makes that permanent. The server reports nothing. So every limit is a suspect from when it is given
 until the session's value has been read in a later transaction. Ours are never round, so a value
 that equals a suspect was not chosen by anyone, unless it is the default: a reload can bring any.
-A suspect that has replaced two own limits stands for the tighter, so that mending loosens nothing.
 
+The session's own limit can change within a transaction, unseen. So each value of ours replaces only
+one own limit, and another gets a value that is a little higher. Should those run out, a suspect
+stands for the tightest that it has replaced.
+
+    asked for --the row of our SELECT--> running
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
     unchecked --overridden or mended in a transaction--> covered --its end--> unchecked
 """
@@ -27,7 +31,7 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_RAISE: Final = 16  # ms. Past it an outdated limit is reused
+_MAX_RAISE: Final = 16  # ms
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
@@ -43,28 +47,27 @@ class Evidence(Enum):
 
 class Leaks:
     def __init__(self) -> None:
+        self._asked_for: Suspects = {}  # with a guess, since no row has said what they replaced
         self._running: Suspects = {}
         self._unchecked: Suspects = {}
         self._covered: Suspects = {}
-        self._outdated: set[Suspect] = set()  # they may stand for another than the own limit of now
-        self._has_own_changed = False  # in this transaction
         self._awaits_row = False  # which will show whether a covered one has leaked
         self._evidence = Evidence.NONE
 
     def has_suspects(self) -> bool:
-        return len(self._running) + len(self._unchecked) + len(self._covered) > 0
+        return bool(self._asked_for or self._running or self._unchecked or self._covered)
 
     def has_unchecked(self) -> bool:
         return len(self._unchecked) > 0
 
     def is_full(self) -> bool:
-        return len(self._running) >= MAX_RUNNING
+        return len(self._asked_for) + len(self._running) >= MAX_RUNNING
 
     def suspects(self) -> Suspects:
         suspects = self._unchecked | self._covered
         for suspect, own in self._running.items():
             _add(suspects, suspect, own)
-        return suspects
+        return self._asked_for | suspects if self._asked_for else suspects
 
     def unchecked(self) -> Suspects:
         return self._unchecked
@@ -90,66 +93,48 @@ class Leaks:
                 tighter.append(suspect)
         return tighter
 
-    def new_among(self, limits: Limits) -> Limits:
-        """Without those that this transaction has had, and whose own limits are known."""
-        if not self._running:
+    def free_for(self, limits: Limits, own: Limits | None) -> Limits:
+        """Raises them past those that stand for other own limits. Without `own`, past all."""
+        if not (self._asked_for or self._running or self._covered):
             return limits
-        return (
-            0 if (STATEMENT, limits[STATEMENT]) in self._running else limits[STATEMENT],
-            0 if (LOCK, limits[LOCK]) in self._running else limits[LOCK],
-        )
+        statement = self._free(STATEMENT, limits[STATEMENT], -1 if own is None else own[STATEMENT])
+        return statement, self._free(LOCK, limits[LOCK], -1 if own is None else own[LOCK])
 
-    def unlike_outdated(self, limits: Limits, own: Limits) -> Limits:
-        """Raises them a little, so that a leak tells which of two own limits it has replaced."""
-        if not (self._outdated or self._running):
-            return limits
-        statement = self._raised(STATEMENT, limits[STATEMENT], own[STATEMENT])
-        return statement, self._raised(LOCK, limits[LOCK], own[LOCK])
+    def between(self, low: Limits, high: Limits) -> Suspects:
+        return {
+            (which, limit): self._running[which, limit]
+            for which in range(2)
+            for limit in range(pick(which, low), pick(which, high))
+            if (which, limit) in self._running
+        }
 
-    def note_own_may_change(self) -> None:
-        self._outdated, self._has_own_changed = set(self.suspects()), True
-
-    def note_rollback_to(self) -> None:
-        if self._has_own_changed:
-            self.note_own_may_change()
-
-    def note_given(self, limits: Limits, new: Limits, own: Limits, is_sure: bool) -> None:
-        """`is_sure`: they can replace nothing but `own`. Otherwise a row will say what they did."""
+    def note_asked_for(self, limits: Limits, guess: Limits) -> None:
         for which in range(2):
-            is_given = is_tighter(which, limits, own) if is_sure else pick(which, new) != 0
-            if is_given:
+            if pick(which, limits):
+                self._asked_for[which, pick(which, limits)] = pick(which, guess)
+
+    def note_answered(self, limits: Limits) -> None:
+        self._asked_for.pop((STATEMENT, limits[STATEMENT]), 0)
+        self._asked_for.pop((LOCK, limits[LOCK]), 0)
+
+    def note_given(self, limits: Limits, own: Limits) -> None:
+        """They replace `own` where they are tighter."""
+        for which in range(2):
+            if is_tighter(which, limits, own):
                 _add(self._running, (which, pick(which, limits)), pick(which, own))
 
     def note_variants(self, variants: Suspects) -> None:
         self._running.update(variants)
 
-    def read_variants(self, variants: Suspects, own: Limits) -> Limits:
-        """Gives those that were set, or 0."""
-        chosen = [0, 0]
-        for suspect, theirs in variants.items():
-            if theirs == pick(suspect[0], own):
-                chosen[suspect[0]] = suspect[1]
-            else:
+    def drop_variants(self, variants: Suspects, given: Limits) -> None:
+        for suspect in variants:
+            if suspect[1] != pick(suspect[0], given):
                 self._running.pop(suspect, 0)
-        return chosen[STATEMENT], chosen[LOCK]
-
-    def note_replaced(self, limits: Limits, new: Limits, own: Limits) -> None:
-        """What `own` really was when they were given."""
-        for which in range(2):
-            suspect = (which, pick(which, limits))
-            if suspect not in self._running:
-                continue
-            if pick(which, new):
-                del self._running[suspect]  # it stood for a guess
-            if is_tighter(which, limits, own):
-                _add(self._running, suspect, pick(which, own))
 
     def note_covered(self, awaits_row: bool) -> None:
         self._covered.update(self._unchecked)
         self._unchecked.clear()
         self._awaits_row, self._evidence = awaits_row, Evidence.NONE
-        if not awaits_row:
-            self._outdated.update(self._covered)
 
     def note_choice(self, which: int, text: bytes) -> None:
         """The client sets a limit for the session, which stays even if it spells out ours."""
@@ -158,11 +143,11 @@ class Leaks:
                 del self._running[suspect]
 
     def note_rollback(self) -> None:
+        self._asked_for.clear()
         self._running.clear()
 
     def note_transaction_end(self) -> None:
-        self._outdated.clear()
-        self._has_own_changed = False
+        self._asked_for.clear()  # the server has skipped them, or a later transaction has asked
         if self._running or self._covered:
             self._unchecked = self.suspects()
             self._covered.clear()
@@ -175,10 +160,7 @@ class Leaks:
             return values
         self._awaits_row = False
         _drop(self._covered, defaults)
-        own = _keep_found(self._covered, values)
-        if self._covered:
-            self._outdated.update(self._covered)
-        return own
+        return _keep_found(self._covered, values)
 
     def read_shown(self, values: Limits) -> Limits:
         """The same for SHOW, which does not give the defaults."""
@@ -196,19 +178,20 @@ class Leaks:
 
     def forget(self) -> None:
         """A pooler is taking the backend away."""
-        self._running.clear()
+        self.note_rollback()
         self._unchecked.clear()
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def _raised(self, which: int, limit: int, own: int) -> int:
+    def _free(self, which: int, limit: int, own: int) -> int:
         last = min(limit + _MAX_RAISE, MAX_MS)
-        while limit < last and self._is_outdated((which, limit), own):
+        while limit < last and self._is_taken((which, limit), own):
             limit = recognisable(limit + 1)
         return limit
 
-    def _is_outdated(self, suspect: Suspect, own: int) -> bool:
-        return suspect in self._outdated or self._running.get(suspect, own) != own
+    def _is_taken(self, suspect: Suspect, own: int) -> bool:
+        stands_for = self._running.get(suspect, self._asked_for.get(suspect, own))
+        return stands_for != own or suspect in self._covered
 
 
 def _add(suspects: Suspects, suspect: Suspect, own: int) -> None:

@@ -83,6 +83,7 @@ _RECALL: Final = 8  # it restores the value that was saved
 _OVERRIDE: Final = 16  # it also replaces a tighter limit, if that is a leak
 _REPLACE: Final = 32  # it sets nothing unless it finds one of the limits in a list
 _CHOOSE: Final = 64  # and each of those has its own replacement
+_OTHERWISE: Final = 128  # it does replace a looser limit that is not in the list, by a spare one
 _SAVES: Final = b"pg_catalog.set_config('pgdeadline."
 
 
@@ -103,14 +104,15 @@ def compare_and_set(
     save: bool,
     leaks: list[tuple[int, int]],
     replaced: list[dict[int, int]] | None,
+    spares: Limits,
 ) -> Sql:
     """Takes `restored`, which we set earlier, back to `own`. Then sets what is tighter, or what
-    would give way only to one of `leaks`. With `replaced`, it sets only what that gives for
-    the limit that it finds.
+    would give way only to one of `leaks`. With `replaced`, it sets what that gives for the
+    limit that it finds, and otherwise only what is tighter among `spares`.
 
     Its row starts with the value in between of each setting that it needs to know. With
     `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
-    The rest of the row is for `defaults_in_row`.
+    The rest of the row is for `results_in_row`.
     """
     actions = [
         _action(wanted[STATEMENT], restored[STATEMENT], own is None, save),
@@ -127,6 +129,9 @@ def compare_and_set(
             own_values = replacements(replaced[which])
             actions[which] |= _REPLACE | _CHOOSE if len(own_values) > 2 else _REPLACE
             values += own_values
+            if pick(which, spares):
+                actions[which] |= _OTHERWISE
+                values += [b"%dms" % pick(which, spares)] * 2
         elif pick(which, wanted):
             value = b"%dms" % pick(which, wanted)
             values.append(value)
@@ -200,15 +205,15 @@ def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
     return statement, lock
 
 
-def defaults_in_row(columns: list[bytes | None], wanted: Limits, found: Limits) -> Limits:
-    """Takes the row of `compare_and_set`, which gives the default of each limit that it replaced.
-    For the others this gives what was `found`. Raises ProtocolError."""
+def results_in_row(columns: list[bytes | None], wanted: Limits, unset: Limits) -> Limits:
+    """Takes the row of `compare_and_set`. For each limit that was set, that has the new value with
+    `replaced`, and the default without. The others come from `unset`. Raises ProtocolError."""
     at = 3 if wanted[STATEMENT] else 2
     statement = columns[2] if wanted[STATEMENT] and len(columns) > 2 else None
     lock = columns[at] if wanted[LOCK] and len(columns) > at else None
     return (
-        found[STATEMENT] if statement is None else read_setting(statement),
-        found[LOCK] if lock is None else read_setting(lock),
+        unset[STATEMENT] if statement is None else read_setting(statement),
+        unset[LOCK] if lock is None else read_setting(lock),
     )
 
 
@@ -240,30 +245,34 @@ def _select(statement: int, lock: int, names: bool) -> tuple[bytes, ...]:
             # A retry after a lock timeout has to know the session's statement_timeout.
             read = current if action or lock & _SET else b"NULL"
         reads.append(b"%b%b',%b,true)" % (_SAVES, name, read) if action & _SAVE else read)
+        is_tight = b"nullif(%b,'0')::interval<%%b" % current
         if action & _REPLACE:
-            sets.append(replace(name, action & _CHOOSE > 0, True))
+            spare = b"WHEN %b THEN NULL ELSE %b" % (is_tight, set_config)
+            otherwise = spare if action & _OTHERWISE else b""
+            sets.append(replace(name, action & _CHOOSE > 0, True, otherwise))
         elif action & _SET:
             # A reset returns the default. An array's items are evaluated in order, so ours stays.
             reset = set_config % b"NULL"
             no_leak = b" AND(%b<>ALL(%%b)OR %b=%b)" % (current, current, reset)
             sets.append(
-                b"CASE WHEN nullif(%b,'0')::interval<%%b%b THEN NULL ELSE(ARRAY[%b,%b])[1]END"
-                % (current, no_leak if action & _OVERRIDE else b"", reset, set_config)
+                b"CASE WHEN %b%b THEN NULL ELSE(ARRAY[%b,%b])[1]END"
+                % (is_tight, no_leak if action & _OVERRIDE else b"", reset, set_config)
             )
     if names:
         sets.append(b"pg_catalog.set_config('application_name',%b,true)")
     return (b"SELECT " + b",".join(reads + sets) + NO_PLAIN_READ,)
 
 
-def replace(name: bytes, chooses: bool, is_local: bool) -> bytes:
+def replace(name: bytes, chooses: bool, is_local: bool, otherwise: bytes = b"") -> bytes:
     """A column that takes the values of `replacements`. It `chooses` if those are over two."""
     current = b"pg_catalog.current_setting('%b')" % name
     chosen = b"(%%b::text[])[pg_catalog.array_position(%%b::text[],%b)]" % current
-    return b"CASE WHEN %b=ANY(%%b)THEN pg_catalog.set_config('%b',%b,%b)END" % (
+    return b"CASE WHEN %b=ANY(%%b)THEN pg_catalog.set_config('%b',%b,%b)%bEND" % (
         current,
         name,
         chosen if chooses else b"%b",
         b"true" if is_local else b"false",
+        otherwise,
     )
 
 

@@ -11,10 +11,10 @@ from pgdeadline.protocol.request import NO_STATEMENT
 from pgdeadline.protocol.server_state import Batch, Block, ServerState
 from pgdeadline.session import limit_sql, mend_sql
 from pgdeadline.session.context import Backend
-from pgdeadline.session.execution import NO_INJECTION, Injection, Purpose, question
+from pgdeadline.session.execution import Injection, Purpose, question
 from pgdeadline.session.job import Job
 from pgdeadline.session.leaks import Evidence, Leaks, Suspects
-from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits
+from pgdeadline.session.limit_sql import Limits
 from pgdeadline.session.placement import Method, Placement
 from pgdeadline.sql.statement import Command, SetLocal, Value
 
@@ -94,8 +94,10 @@ class Mender:
             self._checks = 0
             if injection.covers:
                 self.leaks.note_covered(True)
-            if injection is not NO_INJECTION:
-                self.leaks.note_given(injection.limits, injection.new, own, injection.is_sure)
+            if injection.is_sure:
+                self.leaks.note_given(injection.limits, own)
+            elif injection.compares:
+                self.leaks.note_asked_for(injection.limits, own)
             if injection.variants is not None:
                 self.leaks.note_variants(injection.variants)
 
@@ -104,10 +106,6 @@ class Mender:
         statement = job.statement
         if statement.is_only(Command.ROLLBACK):
             self.leaks.note_rollback()
-        if statement.sets_limit:
-            self.leaks.note_own_may_change()
-        elif Command.ROLLBACK_TO in statement.commands:
-            self.leaks.note_rollback_to()
         for which, value in statement.limit_choices:
             # A tag spells out our limit too.
             self.leaks.note_choice(which, _COMMENT.sub(b"", job.text))
@@ -131,18 +129,17 @@ class Mender:
         """Also for a check that has failed. Both are checked again after this transaction."""
         self.leaks.note_covered(False)
 
-    def read_row(self, injection: Injection, values: Limits, defaults: Limits) -> Limits:
-        """Takes what our SELECT has found, and gives the session's own limits."""
+    def read_row(
+        self, injection: Injection, given: Limits, values: Limits, defaults: Limits
+    ) -> Limits:
+        """Takes what our SELECT has set and found, and gives the session's own limits."""
         own = self._note_own(self.leaks.read_row(values, defaults))
-        self.leaks.note_replaced(injection.limits, injection.new, own)
+        if not injection.is_sure:
+            self.leaks.note_answered(injection.limits)
+            self.leaks.note_given(given, own)
+        elif injection.variants is not None:
+            self.leaks.drop_variants(injection.variants, given)
         return own
-
-    def read_variants(self, variants: Suspects, own: Limits, applied: Limits) -> Limits:
-        """Gives the limits that are really in force."""
-        statement, lock = self.leaks.read_variants(variants, own)
-        if applied == NO_LIMITS:
-            return applied
-        return statement or applied[STATEMENT], lock or applied[LOCK]
 
     def read_shown(self, values: Limits) -> Limits:
         return self._note_own(self.leaks.read_shown(values))

@@ -298,7 +298,6 @@ class Classifier:
                 rest = rest[1:]
             name = b"" if rest[1:2] == [b"."] else setting_name(rest[0])
             self._unsafe |= name in TIMEOUTS
-            self._statement.sets_limit |= name in TIMEOUTS
             self._statement.changes_dialect |= name in DIALECT_SETTINGS or name == b"names"
             if name in OPT_OUTS or name in TIMEOUTS:
                 value = Value.DEFAULT if first == b"reset" else _value(rest[2:])
@@ -313,7 +312,6 @@ class Classifier:
         value = _value(arguments[0]) if name else Value.OTHER
         local = flag in ("true", "t", "on", "yes", "y", "1")
         is_certain = runs and (local or flag in ("false", "f", "off", "no", "n", "0", "null"))
-        self._statement.sets_limit |= not name or name in TIMEOUTS
         if is_certain and name in OPT_OUTS:
             self._note_opt_out(name, value, local)
         if not local:
@@ -326,7 +324,6 @@ class Classifier:
             if name in (each, b"") and choices.get(which) is not Value.OTHER:
                 choices[which] = value
         self._statement.limit_choices = tuple(choices.items())
-        self._statement.sets_limit |= len(choices) > 0
 
     def _note_opt_out(self, name: bytes, value: Value, local: bool) -> None:
         statement = self._statement

@@ -121,7 +121,6 @@ class Statement:
     only_releases: bool
     # Each limit that it may set for the session: 0 is statement_timeout, and 1 is lock_timeout.
     limit_choices: tuple[tuple[int, Value], ...]
-    sets_limit: bool  # it may set one of those two, if only for the transaction
 
     def __init__(
         self,
@@ -149,7 +148,6 @@ class Statement:
         deallocates: tuple[bytes, ...] = (),
         only_releases: bool = False,
         limit_choices: tuple[tuple[int, Value], ...] = (),
-        sets_limit: bool = False,
     ) -> None:
         self.kind = kind
         self.set_local = set_local
@@ -175,7 +173,6 @@ class Statement:
         self.deallocates = deallocates
         self.only_releases = only_releases
         self.limit_choices = limit_choices
-        self.sets_limit = sets_limit
 
     def with_tags(self, tags: Tags | None) -> "Statement":
         """Copied by hand, as dataclasses.replace would take longer than a whole statement."""
@@ -185,7 +182,7 @@ class Statement:
             self.stores_query, self.changes_schema, self.copies, self.copy_in, self.changes_dialect,
             self.timeout_set, self.timeout_set_locally, self.idle_set, self.idle_set_locally,
             self.set_at, self.prepares, self.executes, self.deallocates, self.only_releases,
-            self.limit_choices, self.sets_limit,
+            self.limit_choices,
         )  # fmt: skip
 
     def always_starts(self) -> bool:
