@@ -7,7 +7,7 @@ import pytest
 from tests.e2e.helpers import LIMITS
 from tests.e2e.savers import PEEK_AT_BOTH
 from tests.support.pgbouncer import PgBouncer, knows_pgbouncer
-from tests.support.wire import SYNC, extended
+from tests.support.wire import FLUSH, SYNC, extended
 
 SAVER = """
 CREATE FUNCTION save() RETURNS void LANGUAGE plpgsql AS $$
@@ -23,6 +23,7 @@ END $$"""
 TAG = "/*timeout='20s',lock_timeout='9s'*/ "
 SAVE, READ = TAG + "SELECT save()", TAG + "SELECT 1"
 OTHER = "/*timeout='10s',lock_timeout='9s'*/ SELECT save()"
+LONGER = "/*timeout='21s',lock_timeout='10s'*/ SELECT 1"
 LIFT, LIFT_HERE = "SET {} = 0", "SET LOCAL {} = 0"
 CALL_LIFT, CALL_TIGHTEN = "SELECT change('0')", "SELECT change('25s')"
 SCRIPTS = [
@@ -77,7 +78,13 @@ def test_the_session_is_left_with_the_limits_of_a_direct_connection(
     [
         ["BEGIN", [TAG + CALL_LIFT, OTHER], "COMMIT"],
         [[TAG + CALL_LIFT, OTHER]],
-        ["RESET ALL", "BEGIN", SAVE, ["SET LOCAL lock_timeout = '1h'", OTHER, SAVE], "COMMIT"],
+        [
+            "SET lock_timeout = '1h'",
+            "BEGIN",
+            SAVE,
+            ["SET LOCAL lock_timeout = 0", LONGER, SAVE],
+            "COMMIT",
+        ],
         [
             *[READ, "SET statement_timeout = '25s'", READ, "SET statement_timeout = 0"],
             *["BEGIN", "SAVEPOINT a", ["RELEASE b", READ], "ROLLBACK TO a", SAVE, "COMMIT"],
@@ -86,7 +93,7 @@ def test_the_session_is_left_with_the_limits_of_a_direct_connection(
     ids=["in a block", "in autocommit", "two unanswered", "skipped"],
 )
 def test_a_pipeline_goes_by_the_limits_that_the_server_had(
-    postgres, proxy, database, log_in, script
+    postgres, database, start_proxy, log_in, script
 ):
     postgres.sql(SAVER, database=database)
 
@@ -98,7 +105,12 @@ def test_a_pipeline_goes_by_the_limits_that_the_server_had(
             client.ask(b"".join(map(extended, batch)) + SYNC)
         return client.run(LIMITS)
 
-    assert play(log_in(proxy, database=database)) == play(log_in(postgres, database=database))
+    proxy, direct = start_proxy(postgres), play(log_in(postgres, database=database))
+    for _ in range(2):  # the second time, it has seen that Flush is answered
+        client = log_in(proxy, database=database)
+        assert play(client) == direct
+        client.send(extended(READ) + FLUSH)
+        client.until("C")
 
 
 def test_savepoints_do_not_lengthen_a_budget(proxy, database, log_in):
