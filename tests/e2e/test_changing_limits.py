@@ -122,3 +122,14 @@ def test_savepoints_do_not_lengthen_a_budget(proxy, database, log_in):
         seen.add(client.value(TAG + "SELECT peek()").split()[1])
         client.run("ROLLBACK TO a")
     assert seen == {"9001ms"}
+
+
+def test_an_error_names_the_budget_that_was_asked_for(postgres, proxy, database, log_in):
+    holder, client = [log_in(to, database=database) for to in (postgres, proxy)]
+    holder.run("SELECT pg_advisory_lock(1)")
+    tag = "/*timeout='20s',lock_timeout='50ms'*/ "
+    for sql in ["BEGIN", tag + "SELECT 1", "SET LOCAL lock_timeout = '1h'", tag + "SELECT 1"]:
+        client.run(sql)
+    client.run("SAVEPOINT a")
+    (error,) = client.query(tag + "SELECT pg_advisory_lock(1)").errors
+    assert "the lock budget of 50ms " in error["D"]

@@ -121,6 +121,23 @@ def test_a_reload_of_one_limit_hides_no_leak_of_the_other(may_call, script):
     assert untimed == [{TIMER: 0, LOCK: 18}] * len(untimed)
 
 
+@pytest.mark.parametrize("has_seen_flush", [False, True])
+def test_a_pipeline_keeps_its_lock_budget_and_waits_for_no_row(has_seen_flush):
+    rig = direct() if has_seen_flush else Rig(pooled=True, ignores_flush=True)
+    rig.query(WRITE.format("1s", 0))
+    rig.query("BEGIN")
+    if has_seen_flush:
+        rig.traits.note_flush_honoured(rig.now)
+    rig.latency = 0.1
+    sql = f"/*deadline='{EPOCH + 600}',lock_timeout='7ms'*/ INSERT INTO t SELECT work(2, 0)"
+    for count in range(1, 21):
+        rig.send(extended(sql))
+        assert rig.to_server.count(sql.encode()) == count
+        rig.wait(0.005)
+    assert not rig.ask(SYNC).errors
+    assert [work.limits[LOCK] for work in rig.server.history if work.id == 2] == [7] * 20
+
+
 def test_a_long_transaction_has_a_bounded_number_of_suspects():
     rig = direct(saves=True, rule={"set_local": "always"})
     rig.query(f"/*deadline='{EPOCH + 600}'*/ BEGIN")

@@ -5,7 +5,7 @@ import pytest
 from pgdeadline.policy.rule import Mode
 from pgdeadline.policy.tenant import TenantLimits
 from tests.session.allowances import LATE_CANCEL
-from tests.session.model import LOCK
+from tests.session.model import EPOCH, LOCK
 from tests.session.rig import Rig
 from tests.support import wire
 from tests.support.wire import FLUSH, SYNC, extended, query
@@ -138,6 +138,29 @@ def test_replies_that_an_error_pushes_out_do_not_show_that_flush_works():
     rig.send(extended(WRITE) + extended("SELECT fail(1, 0)") + wire.FLUSH)
     assert rig.wait(1).kinds.endswith("E")
     assert not rig.traits.is_known_to_honour_flush()
+
+
+def test_replies_that_a_full_buffer_pushes_out_do_not_show_that_flush_works():
+    rig = Rig(pooled=True, ignores_flush=True)
+    rig.send(extended(WRITE) * 2)
+    row = wire.message("D", b"\0\1" + (8192).to_bytes(4) + bytes(8192))
+    start, end = b"".join(map(wire.message, "12n")), wire.message("C", b"INSERT 0 1\0")
+    rig.report(rig.session.server_data, start + row + end)
+    assert rig.replies.commands == ["INSERT 0 1"]
+    assert not rig.traits.is_known_to_honour_flush()
+
+
+@pytest.mark.parametrize("lock", ["", ",lock_timeout='50ms'"])
+def test_a_batch_with_one_deadline_needs_no_flush(lock):
+    rig = Rig(pooled=True, ignores_flush=True)
+    rig.query(TIMED + WRITE)
+    write = extended(f"/*deadline='{EPOCH + 2}'{lock}*/ {WRITE}")
+    rig.send(write * 2)
+    rig.wait(0.5)
+    assert rig.to_server.count(b"deadline=") == 2
+    rig.context.epoch += 1e-6  # no two readings of the clocks agree
+    replies = rig.ask(write + SYNC)
+    assert (replies.sqlstates, len(replies.commands)) == ([], 3)
 
 
 def test_a_wait_that_outlasts_its_statement_does_not_put_off_a_reload():

@@ -12,6 +12,7 @@ class Transaction:
     def __init__(self, began: float) -> None:
         self.began = began
         self.deadline = inf  # the earliest `deadline` tag
+        self.unix_deadline = inf  # as it was written, so that a repeat of it changes nothing
         self.timeout_at = inf  # when BEGIN's `timeout` runs out
         self.lock_timeout: float | None = None
         self.route: str | None = None
@@ -32,14 +33,15 @@ class Transaction:
         new.due, new.due_source, new.idle_limit = self.due, self.due_source, self.idle_limit
         new.policy_due, new.route, new.tenant = self.policy_due, self.route, self.tenant
         new.request_id, new.traceparent = self.request_id, self.traceparent
-        new.blocking_limit = self.blocking_limit
+        new.blocking_limit, new.unix_deadline = self.blocking_limit, self.unix_deadline
         return new
 
     def tagged(self, tags: Tags, now: float, epoch: float) -> "Transaction":
         """A copy with a statement's tags, which count only once the statement is let through."""
         new = self.copy()
-        if tags.deadline is not None and tags.deadline - epoch < new.deadline:
-            new.deadline = tags.deadline - epoch
+        if tags.deadline is not None and tags.deadline < new.unix_deadline:
+            new.deadline = min(new.deadline, tags.deadline - epoch)
+            new.unix_deadline = tags.deadline
         if tags.transaction_timeout is not None:
             new.timeout_at = min(new.timeout_at, now + tags.transaction_timeout)
         if tags.transaction_lock_timeout is not None:

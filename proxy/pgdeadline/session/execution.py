@@ -58,7 +58,7 @@ class Injection:
     covers: bool = False  # its limits hold even if an earlier one of ours has leaked
     saves: bool = False  # it has the server keep those too
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
-    varies: bool = False  # it may set slightly higher ones, and its row says which
+    varies: bool = False  # the server may choose slightly higher ones, and its row says which
     is_sure: bool = False  # of the session's own limits that they replace
     variants: Suspects | None = None  # what it sets instead, on a backend with other own limits
     kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them

@@ -120,8 +120,7 @@ class TimeoutInjector:
             is_sure = self.mender.mends_before_row(job)
             if self._is_own_stale and is_sure and not state.in_transaction():
                 return question(limit_sql.show(self._backend.replication), Purpose.SHOW_LIMITS)
-            save = self._may_go_unanswered(job)
-            injection = self._compare_and_set(wanted, name, begin, save, is_sure)
+            injection = self._compare_and_set(wanted, name, begin, job.request.synced, is_sure)
             injection.extends = is_lone_query and not wraps
         # In autocommit an extended SET LOCAL works, but draws a WARNING each time.
         elif method is Method.NONE or not (state.in_block() or wraps):
@@ -145,7 +144,7 @@ class TimeoutInjector:
         """Takes our limits out at once, where that needs no question first."""
         may_select = self._placement.method() is Method.SET_CONFIG and self._has_snapshot
         if may_select and self.has_limits_in_force():
-            return self._compare_and_set(NO_LIMITS, b"", (), False, False)
+            return self._compare_and_set(NO_LIMITS, b"", (), True, False)
         return NO_INJECTION
 
     def note_sent(self, injection: Injection, now: float) -> None:
@@ -183,9 +182,9 @@ class TimeoutInjector:
         )
         given, defaults = injection.limits, NO_LIMITS
         if injection.covers:
-            defaults = limit_sql.results_in_row(columns, given, found)
+            defaults = limit_sql.results_in_row(columns, injection.limits, found)
         elif injection.varies:
-            given = limit_sql.results_in_row(columns, given, given)
+            given = limit_sql.results_in_row(columns, injection.limits, injection.limits)
         own = self.mender.read_row(injection, given, found, defaults)
         if own != self._own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, self._own)
@@ -285,10 +284,6 @@ class TimeoutInjector:
         alone = not self._state.in_block() and len(job.statement.commands) <= 1
         return job.statement.takes_snapshot or self._has_snapshot or alone
 
-    def _may_go_unanswered(self, job: Job) -> bool:
-        """Whether the next statement may have to be sent before the row of our SELECT has come."""
-        return not (job.request.synced or self._backend.upstream.is_known_to_honour_flush())
-
     def _is_new_name(self, job: Job) -> bool:
         method = self._placement.method()
         usable = method is Method.UNKNOWN or method is Method.SET_CONFIG
@@ -304,19 +299,26 @@ class TimeoutInjector:
         if self._applied == NO_LIMITS:
             return NO_INJECTION
         injection = Injection()
-        injection.limits = self._applied
+        injection.limits, injection.saves = self._applied, self._is_saved
         return injection
 
     def _compare_and_set(
-        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], save: bool, is_sure: bool
+        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], synced: bool, is_sure: bool
     ) -> Injection:
         applied, injection = self._applied, Injection()
+        # The next statement may have to be sent before the row of this SELECT has come.
+        save = not (synced or self._backend.upstream.is_known_to_honour_flush())
         own = None if self._is_saved and self._unanswered is not None else self._own
         # With `save` a leak would be saved as the session's.
         may_cover = self._leaks.has_unchecked() and not (save or is_sure)
+        wanted = spares = self._leaks.free_for(wanted, self._own)
+        if not is_sure:
+            # What is in force stays in a pipeline, or every statement would wait for a row.
+            is_pipelined = not synced or self._unanswered is not None
+            spares = self._leaks.unused(wanted, applied if is_pipelined else NO_LIMITS)
         # The server can choose only where rows come in time, and are not needed for defaults.
-        may_vary = own is not None and (is_sure or not (save or may_cover))
-        wanted = self._leaks.free_for(wanted, own if may_vary else None)
+        if save or own is None or may_cover:
+            wanted = spares
         # A tighter limit simply replaces ours. Before a looser one, ours has to go.
         kept = (
             applied[STATEMENT] if 0 < wanted[STATEMENT] <= applied[STATEMENT] else 0,
@@ -327,14 +329,15 @@ class TimeoutInjector:
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers, injection.is_sure = leaks is not None, is_sure
-        variants, spares = None, NO_LIMITS
+        others = None
         if is_sure:
-            variants = injection.variants = None if save else self._variants(wanted)
-        elif may_vary and (unused := self._leaks.free_for(wanted, None)) != wanted:
-            variants, spares = self._leaks.between(wanted, unused), unused
-        injection.varies, replaced = variants is not None, None
+            others = injection.variants = None if save else self._variants(wanted)
+        elif spares != wanted:
+            others = self._leaks.between(wanted, spares)
+        injection.varies, replaced = others is not None, None
         if is_sure or injection.varies:
-            replaced = [self._replaced(each, wanted, kept, variants) for each in range(2)]
+            replaced = [self._replaced(each, wanted, kept, others) for each in range(2)]
+        spares = NO_LIMITS if is_sure else spares
         injection.sql = limit_sql.compare_and_set(
             wanted, restored, own, name, begin, save, leaks or [], replaced, spares
         )
@@ -354,10 +357,10 @@ class TimeoutInjector:
         return known.variants((statement, lock), self._own) or None
 
     def _replaced(
-        self, which: int, wanted: Limits, kept: Limits, variants: Suspects | None
+        self, which: int, wanted: Limits, kept: Limits, others: Suspects | None
     ) -> dict[int, int]:
         """The limits that it may find and replace, each with its replacement."""
-        replaced = {own: each[1] for each, own in (variants or {}).items() if each[0] == which}
+        replaced = {own: each[1] for each, own in (others or {}).items() if each[0] == which}
         if self.is_ours(which, wanted):
             replaced[limit_sql.pick(which, self._own)] = limit_sql.pick(which, wanted)
         if limit_sql.pick(which, kept):

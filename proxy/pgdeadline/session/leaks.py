@@ -6,8 +6,8 @@ until the session's value has been read in a later transaction. Ours are never r
 that equals a suspect was not chosen by anyone, unless it is the default: a reload can bring any.
 
 The session's own limit can change within a transaction, unseen. So each value of ours replaces only
-one own limit, and another gets a value that is a little higher. Should those run out, a suspect
-stands for the tightest that it has replaced.
+one own limit, and another gets a value that is a little higher. One that has replaced several all
+the same stands for the tightest.
 
     asked for --the row of our SELECT--> running
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
@@ -31,7 +31,8 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_RAISE: Final = 16  # ms
+_MAX_RAISE: Final = 16  # ms, in one search for a free value. Past it one is used again
+_NO_OWN: Final = -1  # no suspect stands for it
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
 Suspects = dict[Suspect, int]  # each with the session's own limit
@@ -93,14 +94,22 @@ class Leaks:
                 tighter.append(suspect)
         return tighter
 
-    def free_for(self, limits: Limits, own: Limits | None) -> Limits:
-        """Raises them past those that stand for other own limits. Without `own`, past all."""
+    def free_for(self, limits: Limits, own: Limits) -> Limits:
+        """Raises them past those that stand for other own limits."""
         if not (self._asked_for or self._running or self._covered):
             return limits
-        statement = self._free(STATEMENT, limits[STATEMENT], -1 if own is None else own[STATEMENT])
-        return statement, self._free(LOCK, limits[LOCK], -1 if own is None else own[LOCK])
+        statement = self._free(STATEMENT, limits[STATEMENT], own[STATEMENT], 0)
+        return statement, self._free(LOCK, limits[LOCK], own[LOCK], 0)
+
+    def unused(self, limits: Limits, spared: Limits) -> Limits:
+        """Raises them past all that the transaction has had, except `spared`."""
+        if not (self._asked_for or self._running):
+            return limits
+        statement = self._free(STATEMENT, limits[STATEMENT], _NO_OWN, spared[STATEMENT])
+        return statement, self._free(LOCK, limits[LOCK], _NO_OWN, spared[LOCK])
 
     def between(self, low: Limits, high: Limits) -> Suspects:
+        """Those that are running, short of `high`."""
         return {
             (which, limit): self._running[which, limit]
             for which in range(2)
@@ -183,9 +192,9 @@ class Leaks:
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def _free(self, which: int, limit: int, own: int) -> int:
+    def _free(self, which: int, limit: int, own: int, spared: int) -> int:
         last = min(limit + _MAX_RAISE, MAX_MS)
-        while limit < last and self._is_taken((which, limit), own):
+        while limit < last and limit != spared and self._is_taken((which, limit), own):
             limit = recognisable(limit + 1)
         return limit
 

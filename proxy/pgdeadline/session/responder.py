@@ -51,7 +51,7 @@ from pgdeadline.wire.framing import (
 _STANDBY_WAIT: Final = b"SyncRepWaitForLSN"
 _NO_BLOCKS: Final = b"transaction blocks not allowed"  # PgBouncer with pool_mode = statement
 _MAX_OWN_ROWS: Final = 8
-_SHORT_READ: Final = 8192  # Postgres itself keeps so many bytes of rows until it has committed
+_SEND_BUFFER: Final = 8192  # Postgres keeps so many bytes of replies until a Flush or a commit
 
 
 class Responder:
@@ -86,11 +86,13 @@ class Responder:
         self._blame = blame
         self._finisher = finisher
         self._ending = ending
+        self._read_since_ready = 0
 
     def read(self, data: bytes, now: float) -> None:
         stream, queue = self._stream, self._queue
         first = queue.first()
-        may_defer = len(data) <= _SHORT_READ and stream.large() is None
+        may_defer = len(data) <= _SEND_BUFFER and stream.large() is None
+        self._read_since_ready += len(data)
         stream.feed(data)
         try:
             while self._ending.end() is None:
@@ -131,12 +133,10 @@ class Responder:
             stream.drop()
             return
         execution, purpose = exchange.subject, exchange.purpose
-        # An error, a notice or a full buffer sends replies too, but would not end just here.
-        if kind != READY and exchange.is_answered() and stream.is_last() and not queue.owes_ready():
-            by_pooler = purpose is None and (kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE)
-            if not by_pooler:
-                self._backend.upstream.note_flush_honoured(now)
+        if kind != READY and exchange.is_answered() and self._was_flushed(kind, purpose):
+            self._backend.upstream.note_flush_honoured(now)
         if kind == READY:
+            self._read_since_ready = 0
             execution.status = quick.ready_status(stream.data, stream.start, stream.stop)
             self._on_ready(execution, purpose)
         elif purpose is None:
@@ -150,6 +150,14 @@ class Responder:
         early = queue.take_early_reply()
         if early:
             stream.read_next(frame(bytes([early]), b""))
+
+    def _was_flushed(self, kind: int, purpose: Purpose | None) -> bool:
+        """An error or a notice sends replies too, but would not end just here."""
+        if self._queue.owes_ready() or not self._stream.is_last():
+            return False
+        by_pooler = purpose is None and (kind == PARSE_COMPLETE or kind == CLOSE_COMPLETE)
+        may_have_overflowed = self._read_since_ready >= _SEND_BUFFER and not self._queue.is_empty()
+        return not (by_pooler or may_have_overflowed)
 
     def _is_over(self, execution: Execution) -> bool:
         first = self._queue.first()
@@ -410,8 +418,8 @@ class Responder:
             return None
         retry = retries.next_attempt(execution, data, synced, now + pause, Cause.NO_LOCK)
         self._context.tally.lock_retries += 1
-        limit, attempts = execution.limits()[LOCK], budget.rule.lock_attempts
-        self._stream.write(wording.lock_retry(limit, retry.lock_attempts + 1, attempts, pause))
+        limit = execution.limits()[LOCK]
+        self._stream.write(wording.lock_retry(budget, limit, retry.lock_attempts + 1, pause))
         return retry
 
 

@@ -173,14 +173,20 @@ def lock_timed_out(
         source = f"{budget.rule.lock_share:.0%} of {budget.source(started)}"
     if isinstance(budget, GivingWayBudget):
         fields[errors.HINT] = _GAVE_WAY
-    spent = f"the lock budget of {show_duration(as_budget(limit))} from {source}"
+    spent = f"the lock budget of {_show_lock(budget, limit)} from {source}"
     return _with_detail(fields, job, budget, f"{spent} ran out", blocker)
 
 
-def lock_retry(limit: int, attempt: int, attempts: int, pause: float) -> bytes:
+def _show_lock(budget: Budget, limit: int) -> str:
+    """The server's limit can be a few milliseconds longer than was asked for."""
+    return show_duration(min(budget.lock, as_budget(limit)))
+
+
+def lock_retry(budget: Budget, limit: int, attempt: int, pause: float) -> bytes:
+    attempts = budget.rule.lock_attempts
     total = "" if attempts == NO_END else f" of {attempts}"
     return errors.notice(
-        f"pgdeadline: no lock within {show_duration(as_budget(limit))}; "
+        f"pgdeadline: no lock within {_show_lock(budget, limit)}; "
         f"attempt {attempt}{total} in {show_duration(pause)}"
     )
 
