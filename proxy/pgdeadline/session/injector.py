@@ -319,13 +319,8 @@ class TimeoutInjector:
         # The server can choose only where rows come in time, and are not needed for defaults.
         if save or own is None or may_cover:
             wanted = spares
-        # A tighter limit simply replaces ours. Before a looser one, ours has to go.
-        kept = (
-            applied[STATEMENT] if 0 < wanted[STATEMENT] <= applied[STATEMENT] else 0,
-            applied[LOCK] if 0 < wanted[LOCK] <= applied[LOCK] else 0,
-        )
-        if save:
-            kept = NO_LIMITS  # or ours would be saved as the session's
+        # With `save` ours have to go, or they would be saved as the session's.
+        kept = NO_LIMITS if save else _kept(applied, wanted)
         restored = (applied[STATEMENT] - kept[STATEMENT], applied[LOCK] - kept[LOCK])
         leaks = self._leaks.to_override(wanted) if may_cover else None
         injection.covers, injection.is_sure = leaks is not None, is_sure
@@ -377,6 +372,14 @@ class TimeoutInjector:
         injection.limits, injection.is_sure = wanted, True
         injection.wraps = bool(begin) and injection.sql is not None
         return injection
+
+
+def _kept(applied: Limits, wanted: Limits) -> Limits:
+    """A tighter limit simply replaces ours. Before a looser one, ours has to go."""
+    return (
+        applied[STATEMENT] if 0 < wanted[STATEMENT] <= applied[STATEMENT] else 0,
+        applied[LOCK] if 0 < wanted[LOCK] <= applied[LOCK] else 0,
+    )
 
 
 def _is_close(applied: int, wanted: int) -> bool:
