@@ -6,8 +6,8 @@ until the session's value has been read in a later transaction. Ours are never r
 that equals a suspect was not chosen by anyone, unless it is the default: a reload can bring any.
 
 The session's own limit can change within a transaction, unseen. So each value of ours replaces only
-one own limit, and another gets a value that is a little higher. One that has replaced several all
-the same stands for the tightest.
+one own limit, and another gets a value that is a little higher. If a value has still replaced
+several, it stands for the tightest of them.
 
     asked for --the row of our SELECT--> running
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
@@ -101,12 +101,12 @@ class Leaks:
         statement = self._free(STATEMENT, limits[STATEMENT], own[STATEMENT], 0)
         return statement, self._free(LOCK, limits[LOCK], own[LOCK], 0)
 
-    def unused(self, limits: Limits, spared: Limits) -> Limits:
-        """Raises them past all that the transaction has had, except `spared`."""
+    def unused(self, limits: Limits, in_force: Limits) -> Limits:
+        """Raises them past all that the transaction has had, except `in_force`."""
         if not (self._asked_for or self._running):
             return limits
-        statement = self._free(STATEMENT, limits[STATEMENT], _NO_OWN, spared[STATEMENT])
-        return statement, self._free(LOCK, limits[LOCK], _NO_OWN, spared[LOCK])
+        statement = self._free(STATEMENT, limits[STATEMENT], _NO_OWN, in_force[STATEMENT])
+        return statement, self._free(LOCK, limits[LOCK], _NO_OWN, in_force[LOCK])
 
     def between(self, low: Limits, high: Limits) -> Suspects:
         """Those that are running, short of `high`."""
@@ -192,9 +192,9 @@ class Leaks:
         self._covered.clear()
         self._awaits_row, self._evidence = False, Evidence.NONE
 
-    def _free(self, which: int, limit: int, own: int, spared: int) -> int:
+    def _free(self, which: int, limit: int, own: int, in_force: int) -> int:
         last = min(limit + _MAX_RAISE, MAX_MS)
-        while limit < last and limit != spared and self._is_taken((which, limit), own):
+        while limit < last and limit != in_force and self._is_taken((which, limit), own):
             limit = recognisable(limit + 1)
         return limit
 
