@@ -59,6 +59,9 @@ class Channel(asyncio.Protocol):
         finally:
             del self._waiting[call_id]
 
+    def stop_receiving(self) -> None:
+        self._transport.pause_reading()
+
     def close(self) -> None:
         self._transport.abort()
 

@@ -101,6 +101,9 @@ class Worker:
                     pass
                 await self._proxy.drain(self._hurry)
                 await self._proxy.stop()
+        # The loop runs on while it shuts down, and can finish no work that starts then.
+        self._channel.stop_receiving()
+        loop.remove_reader(self._clients.fileno())
 
     async def _follow_parent(self) -> None:
         await self._channel.closed.wait()
