@@ -23,8 +23,7 @@ def test_a_worker_that_is_asked_for_reports_to_the_last_exits_cleanly(capfd):
         await child.channel.ask(0, m.Adopt(0))
         while not child.channel.closed.is_set():
             child.channel.send(m.Report(frozenset()))
-            await asyncio.sleep(0)
-            time.sleep(0.0002)  # asyncio's own sleep takes a millisecond, which is too long
+            await asyncio.to_thread(time.sleep, 0.0001)  # asyncio's sleep takes a millisecond
         child.cells.close()
         return await child.reap()
 

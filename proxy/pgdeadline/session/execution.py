@@ -11,7 +11,7 @@ from pgdeadline.protocol.request import NO_STATEMENT, Request
 from pgdeadline.protocol.server_state import ServerState
 from pgdeadline.session.job import Job
 from pgdeadline.session.leaks import Suspects
-from pgdeadline.session.limit_sql import NO_LIMITS, Limits
+from pgdeadline.session.limit_sql import NO_LIMITS, Limits, without
 from pgdeadline.session.outcomes import OK
 from pgdeadline.sql.statement import Command
 
@@ -55,14 +55,18 @@ class Injection:
     wraps: bool = False  # it begins a block, which we must end
     extends: bool = False  # instead, the Query goes behind it as extended messages
     compares: bool = False  # it returns a row with the limits that it found
-    covers: bool = False  # its limits hold even if an earlier one of ours has leaked
     saves: bool = False  # it has the server keep those too
+    covers: bool = False  # its limits hold even if an earlier one of ours has leaked
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
     varies: bool = False  # the server may choose slightly higher ones, and its row says which
     is_sure: bool = False  # of the session's own limits that they replace
     variants: Suspects | None = None  # what it sets instead, on a backend with other own limits
     kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them
+    stays: Limits = NO_LIMITS  # those among them that it does not replace
     application_name: bytes = b""
+
+    def new_limits(self) -> Limits:
+        return without(self.limits, self.stays)
 
 
 NO_INJECTION: Final = Injection()
@@ -96,6 +100,7 @@ class Execution:
     own_purpose: Purpose | None = None  # set if none of the client's messages is part of it
     waits_for_pooler: bool = False  # it is ours alone, and no transaction depends on it
     injection: Injection = NO_INJECTION
+    restore: Injection = NO_INJECTION  # sent after the statement, if its limit fired as it ended
     last_statement: "Execution | None" = None  # for a Close or Sync: the one that it follows
     in_timed_batch: bool = False  # it, or an unanswered one before it, has a budget or our SQL
     transaction: Transaction | None = None  # which goes on if it fails short of its COMMIT

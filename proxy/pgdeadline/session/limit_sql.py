@@ -25,6 +25,7 @@ STATEMENT: Final = 0
 LOCK: Final = 1
 NO_LIMITS: Final[Limits] = (0, 0)
 MAX_MS: Final = 2147483647
+SAVED: Final = -1  # in place of a limit of the session's that only the server knows yet
 
 NAMES: Final = (b"statement_timeout", b"lock_timeout")
 _BEGIN: Final = (b"BEGIN",)
@@ -98,7 +99,7 @@ def begin_wrapper(query_size: int) -> tuple[bytes, ...]:
 def compare_and_set(
     wanted: Limits,
     restored: Limits,
-    own: Limits | None,
+    own: Limits,
     application_name: bytes,
     begin: tuple[bytes, ...],
     save: bool,
@@ -111,18 +112,18 @@ def compare_and_set(
     limit that it finds, and otherwise only what is tighter among `spares`.
 
     Its row starts with the value in between of each setting that it needs to know. With
-    `save` the server keeps those values too, and with no `own` it goes back to the ones it kept.
+    `save` the server keeps those values too, and goes back to them where `own` is SAVED.
     The rest of the row is for `results_in_row`.
     """
     actions = [
-        _action(wanted[STATEMENT], restored[STATEMENT], own is None, save),
-        _action(wanted[LOCK], restored[LOCK], own is None, save),
+        _action(wanted[STATEMENT], restored[STATEMENT], own[STATEMENT] == SAVED, save),
+        _action(wanted[LOCK], restored[LOCK], own[LOCK] == SAVED, save),
     ]
     values: list[bytes] = []
     for which in range(2):
         if pick(which, restored):
             values.append(_as_shown(pick(which, restored)))
-            if own is not None:
+            if pick(which, own) != SAVED:
                 values.append(b"%d" % pick(which, own))
     for which in range(2):
         if pick(which, wanted) and replaced is not None:
@@ -164,6 +165,11 @@ def tighter_of(one: int, other: int) -> int:
     return min(one, other) or max(one, other)
 
 
+def without(limits: Limits, others: Limits) -> Limits:
+    """Leaves out each setting that `others` has a limit for."""
+    return 0 if others[STATEMENT] else limits[STATEMENT], 0 if others[LOCK] else limits[LOCK]
+
+
 def pick(which: int, limits: Limits) -> int:
     """Compiled, `limits[which]` would first build a tuple."""
     return limits[STATEMENT] if which == STATEMENT else limits[LOCK]
@@ -203,6 +209,16 @@ def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
     except (ValueError, ProtocolError):
         return None
     return statement, lock
+
+
+def found_in_row(columns: list[bytes | None], skipped: Limits, unread: Limits) -> Limits:
+    """Takes the row of `compare_and_set`. Raises ProtocolError."""
+    statement = None if skipped[STATEMENT] else columns[0]
+    lock = None if skipped[LOCK] else columns[1]
+    return (
+        unread[STATEMENT] if statement is None else read_setting(statement),
+        unread[LOCK] if lock is None else read_setting(lock),
+    )
 
 
 def results_in_row(columns: list[bytes | None], wanted: Limits, unset: Limits) -> Limits:

@@ -97,7 +97,7 @@ class Mender:
             if injection.is_sure:
                 self.leaks.note_given(injection.limits, own)
             elif injection.compares:
-                self.leaks.note_asked_for(injection.limits, own)
+                self.leaks.note_asked_for(injection.new_limits(), own)
             if injection.variants is not None:
                 self.leaks.note_variants(injection.variants)
 
@@ -135,7 +135,7 @@ class Mender:
         """Takes what our SELECT has set and found, and gives the session's own limits."""
         own = self._note_own(self.leaks.read_row(values, defaults))
         if not injection.is_sure:
-            self.leaks.note_answered(injection.limits)
+            self.leaks.note_answered(injection.new_limits())
             self.leaks.note_given(given, own)
         elif injection.variants is not None:
             self.leaks.drop_variants(injection.variants, given)

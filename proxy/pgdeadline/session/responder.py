@@ -19,7 +19,7 @@ from pgdeadline.session.blame import Blame
 from pgdeadline.session.budgets import Budgets
 from pgdeadline.session.context import Backend, Context
 from pgdeadline.session.ending import Ending
-from pgdeadline.session.execution import NO_INJECTION, Execution, Failure, Purpose, Queue, Retry
+from pgdeadline.session.execution import Execution, Failure, Purpose, Queue, Retry
 from pgdeadline.session.finisher import Finisher, is_close_to_limit
 from pgdeadline.session.injector import TimeoutInjector
 from pgdeadline.session.job import NO_JOB
@@ -221,7 +221,7 @@ class Responder:
             if purpose is Purpose.SET_LIMITS:
                 self._injector.read_limits(execution, execution.injection, stream.message())
             elif purpose is Purpose.CATCH_LATE_TIMER:
-                self._injector.read_limits(execution, NO_INJECTION, stream.message())
+                self._injector.read_limits(execution, execution.restore, stream.message())
             elif len(execution.own_rows) < _MAX_OWN_ROWS:
                 execution.own_rows += (stream.message(),)
         elif kind == COMMAND_COMPLETE and purpose is Purpose.END_WRAPPER:

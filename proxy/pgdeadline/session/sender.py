@@ -300,7 +300,7 @@ class Sender:
 
     def catch_late_timer(self, execution: Execution, in_block: bool, now: float) -> None:
         """In a block it also takes the limit out, which is too tight to leave to our next SQL."""
-        injection = self._injector.plan_restore() if in_block else NO_INJECTION
+        injection = execution.restore = self._injector.plan_restore() if in_block else NO_INJECTION
         sql = injection.sql
         if sql is None:
             self.sync(execution, Purpose.CATCH_LATE_TIMER)
