@@ -113,6 +113,42 @@ def test_a_pipeline_goes_by_the_limits_that_the_server_had(
         client.until("C")
 
 
+PIPELINES = [
+    ["BEGIN", SAVE, TAG + CALL_TIGHTEN, "COMMIT"],
+    ["BEGIN", TAG + "SELECT change('1h')", OTHER, "COMMIT"],
+    [TAG + "SELECT change('1h')", OTHER],
+    [SAVE, TAG + CALL_TIGHTEN, OTHER.replace("save()", "1"), "SELECT 1"],
+    # More own limits than there are values close to the budget.
+    [
+        "BEGIN",
+        *[sql for own in range(100, 140) for sql in (f"SELECT change('{own}s')", READ)],
+        *["SELECT change('1h')", SAVE, "COMMIT"],
+    ],
+]
+
+
+@pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pooled"])
+def test_one_function_in_a_pipeline_changes_a_limit_and_another_saves_it(
+    postgres, database, servers, start_proxy, log_in, pooled
+):
+    def play(to, pipeline):
+        with log_in(to, database=database) as client:
+            client.run("SET statement_timeout = '30s'; SET lock_timeout = '40s'")
+            client.run(READ)
+            replies = client.ask(b"".join(map(extended, pipeline)) + SYNC)
+            return replies.sqlstates, client.run(LIMITS)
+
+    postgres.sql(SAVER, database=database)
+    server = servers.enter_context(PgBouncer(postgres, "session")) if pooled else postgres
+    proxy = knows_pgbouncer(start_proxy(server)) if pooled else start_proxy(server)
+    for _ in range(2):  # the second time, it has seen that Flush is answered
+        for pipeline in PIPELINES:
+            assert play(proxy, pipeline) == play(postgres, pipeline), pipeline
+        client = log_in(proxy, database=database)
+        client.send(extended(READ) + FLUSH)
+        client.until("C")
+
+
 def test_savepoints_do_not_lengthen_a_budget(proxy, database, log_in):
     client, seen = log_in(proxy, database=database), set()
     for sql in [PEEK_AT_BOTH, TAG + "SELECT peek()", "BEGIN"]:

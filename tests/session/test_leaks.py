@@ -138,6 +138,17 @@ def test_a_pipeline_keeps_its_lock_budget_and_waits_for_no_row(has_seen_flush):
     assert [work.limits[LOCK] for work in rig.server.history if work.id == 2] == [7] * 20
 
 
+def test_a_pipeline_that_gets_no_rows_keeps_a_lock_budget_that_comes_and_goes():
+    rig = Rig(pooled=True, ignores_flush=True, own_lock=5000)
+    rig.query(WRITE.format("1s", 0))
+    sql = f"/*deadline='{EPOCH + 600}'{{}}*/ INSERT INTO t SELECT work({{}}, 0)"
+    pair = extended(sql.format(",lock_timeout='7ms'", 2)) + extended(sql.format("", 3))
+    assert not rig.ask(pair * 30 + SYNC).errors
+    history = rig.server.history[-60:]
+    assert all(7 <= work.limits[LOCK] <= 7 + 16 for work in history[::2])
+    assert [work.limits[LOCK] for work in history[1::2]] == [5000] * 30
+
+
 def test_a_long_transaction_has_a_bounded_number_of_suspects():
     rig = direct(saves=True, rule={"set_local": "always"})
     rig.query(f"/*deadline='{EPOCH + 600}'*/ BEGIN")

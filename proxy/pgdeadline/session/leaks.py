@@ -7,7 +7,7 @@ that equals a suspect was not chosen by anyone, unless it is the default: a relo
 
 The session's own limit can change within a transaction, unseen. So each value of ours replaces only
 one own limit, and another gets a value that is a little higher. If a value has still replaced
-several, it stands for the tightest of them.
+several, by a wrong guess, it stands for the tightest of them.
 
     asked for --the row of our SELECT--> running
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
@@ -31,7 +31,7 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_RAISE: Final = 16  # ms, in one search for a free value. Past it one is used again
+_MAX_RAISE: Final = 16  # ms, in one search for a free value. Past it none is given
 _NO_OWN: Final = -1  # no suspect stands for it
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
@@ -194,8 +194,10 @@ class Leaks:
 
     def _free(self, which: int, limit: int, own: int, in_force: int) -> int:
         last = min(limit + _MAX_RAISE, MAX_MS)
-        while limit < last and limit != in_force and self._is_taken((which, limit), own):
+        while limit != in_force and self._is_taken((which, limit), own):
             limit = recognisable(limit + 1)
+            if limit > last:
+                return 0
         return limit
 
     def _is_taken(self, suspect: Suspect, own: int) -> bool:

@@ -1,0 +1,138 @@
+"""Plans the SELECT that sets our limits, such that each value stands for one of the session's.
+
+A function may have changed the session's limit since we read it. So a value that the transaction
+has had may replace only the limit that it replaced before, and any other takes an unused value.
+"""
+
+from pgdeadline.session import limit_sql
+from pgdeadline.session.context import Backend
+from pgdeadline.session.execution import Injection
+from pgdeadline.session.in_force import InForce
+from pgdeadline.session.leaks import Leaks, Suspects
+from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, pick, without
+
+
+class LimitSelect:
+    """It changes nothing."""
+
+    def __init__(self, backend: Backend, in_force: InForce, leaks: Leaks) -> None:
+        self._backend = backend
+        self._in_force = in_force
+        self._leaks = leaks
+
+    def plan(
+        self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], synced: bool, is_sure: bool
+    ) -> Injection:
+        injection = Injection()
+        injection.application_name, injection.wraps, injection.compares = name, bool(begin), True
+        # The next statement may have to be sent before the row of this SELECT has come.
+        injection.saves = not (synced or self._backend.upstream.is_known_to_honour_flush())
+        in_force = self._in_force
+        lowest = self._leaks.free_for(wanted, in_force.own)
+        if is_sure:  # the mending goes out before the row is in
+            self._replace_known(injection, lowest, begin)
+            return injection
+        # To set the same limit again, every statement of a pipeline would have to wait for a row.
+        may_stay = in_force.applied if not synced or in_force.awaits_row() else NO_LIMITS
+        unused = self._leaks.unused(lowest, may_stay)
+        if without(lowest, unused) == NO_LIMITS:
+            injection.stays = _equal(unused, may_stay)
+            stays = injection.stays
+            self._replace_any(injection, without(lowest, stays), without(unused, stays), begin)
+        else:  # no value is left for a limit that we have not seen
+            self._replace_known(injection, lowest, begin)
+            injection.varies = not injection.saves
+        return injection
+
+    def _replace_known(
+        self, injection: Injection, limits: Limits, begin: tuple[bytes, ...]
+    ) -> None:
+        """It sets nothing where the session's own limit is not one that we expect."""
+        self._give(injection, limits)
+        injection.is_sure = True
+        injection.variants = None if injection.saves else self._variants(limits)
+        injection.varies = injection.variants is not None
+        replaced = self._replaced(injection, injection.variants)
+        self._write(injection, begin, [], replaced, NO_LIMITS)
+
+    def _replace_any(
+        self, injection: Injection, lowest: Limits, unused: Limits, begin: tuple[bytes, ...]
+    ) -> None:
+        leaks = self._leaks
+        may_cover = leaks.has_unchecked() and not injection.saves  # it would save the leak
+        # The server can choose only where rows come in time, and are not needed for defaults.
+        may_choose = not (injection.saves or self._in_force.may_get_no_row() or may_cover)
+        if may_choose and unused != lowest:
+            self._give(injection, lowest)
+            injection.varies = True
+            replaced = self._replaced(injection, leaks.between(lowest, unused))
+            self._write(injection, begin, [], replaced, unused)
+        else:
+            self._give(injection, unused)
+            overridden = leaks.to_override(unused) if may_cover else None
+            injection.covers = overridden is not None
+            self._write(injection, begin, overridden or [], None, NO_LIMITS)
+
+    def _give(self, injection: Injection, limits: Limits) -> None:
+        # Where it saves, ours have to go, or they would be saved as the session's.
+        kept = NO_LIMITS if injection.saves else _no_tighter(self._in_force.applied, limits)
+        stays = injection.stays
+        injection.limits = (stays[STATEMENT] or limits[STATEMENT], stays[LOCK] or limits[LOCK])
+        injection.kept = (stays[STATEMENT] or kept[STATEMENT], stays[LOCK] or kept[LOCK])
+
+    def _write(
+        self,
+        injection: Injection,
+        begin: tuple[bytes, ...],
+        overridden: list[tuple[int, int]],
+        replaced: list[dict[int, int]] | None,
+        spares: Limits,
+    ) -> None:
+        injection.sql = limit_sql.compare_and_set(
+            injection.new_limits(),
+            without(self._in_force.applied, injection.kept),
+            self._in_force.to_put_back(),
+            injection.application_name,
+            begin,
+            injection.saves,
+            overridden,
+            replaced,
+            spares,
+        )
+
+    def _variants(self, limits: Limits) -> Suspects | None:
+        """Only of a setting that the transaction has had no limit for, so may not have read."""
+        known, applied = self._backend.account.pool_limits, self._in_force.applied
+        if known.is_empty():
+            return None
+        used = {which for which, _ in self._leaks.suspects()}
+        statement = 0 if applied[STATEMENT] or STATEMENT in used else limits[STATEMENT]
+        lock = 0 if applied[LOCK] or LOCK in used else limits[LOCK]
+        return known.variants((statement, lock), self._in_force.own) or None
+
+    def _replaced(self, injection: Injection, others: Suspects | None) -> list[dict[int, int]]:
+        """For each setting, the limits that it may find and replace, with their replacements."""
+        limits, both = injection.new_limits(), []
+        for which in range(2):
+            replaced = {own: each[1] for each, own in (others or {}).items() if each[0] == which}
+            if self._in_force.is_ours(which, limits):
+                replaced[pick(which, self._in_force.own)] = pick(which, limits)
+            if pick(which, injection.kept):
+                replaced[pick(which, injection.kept)] = pick(which, limits)
+            both.append(replaced)
+        return both
+
+
+def _equal(one: Limits, other: Limits) -> Limits:
+    return (
+        one[STATEMENT] if one[STATEMENT] == other[STATEMENT] else 0,
+        one[LOCK] if one[LOCK] == other[LOCK] else 0,
+    )
+
+
+def _no_tighter(applied: Limits, new: Limits) -> Limits:
+    """Those can simply be replaced. Before a looser limit, ours has to go."""
+    return (
+        applied[STATEMENT] if 0 < new[STATEMENT] <= applied[STATEMENT] else 0,
+        applied[LOCK] if 0 < new[LOCK] <= applied[LOCK] else 0,
+    )
