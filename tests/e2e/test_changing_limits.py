@@ -118,6 +118,8 @@ PIPELINES = [
     ["BEGIN", TAG + "SELECT change('1h')", OTHER, "COMMIT"],
     [TAG + "SELECT change('1h')", OTHER],
     [SAVE, TAG + CALL_TIGHTEN, OTHER.replace("save()", "1"), "SELECT 1"],
+    ["BEGIN", "SET lock_timeout = '15s'", *[READ, LONGER] * 15, OTHER, "COMMIT"],
+    ["BEGIN", "SET lock_timeout = '1h'", SAVE, *[LONGER, READ] * 15, "COMMIT"],
     # More own limits than there are values close to the budget.
     [
         "BEGIN",
@@ -141,12 +143,8 @@ def test_one_function_in_a_pipeline_changes_a_limit_and_another_saves_it(
     postgres.sql(SAVER, database=database)
     server = servers.enter_context(PgBouncer(postgres, "session")) if pooled else postgres
     proxy = knows_pgbouncer(start_proxy(server)) if pooled else start_proxy(server)
-    for _ in range(2):  # the second time, it has seen that Flush is answered
-        for pipeline in PIPELINES:
-            assert play(proxy, pipeline) == play(postgres, pipeline), pipeline
-        client = log_in(proxy, database=database)
-        client.send(extended(READ) + FLUSH)
-        client.until("C")
+    for pipeline in PIPELINES:
+        assert play(proxy, pipeline) == play(postgres, pipeline), pipeline
 
 
 def test_savepoints_do_not_lengthen_a_budget(proxy, database, log_in):

@@ -138,9 +138,11 @@ def test_a_pipeline_keeps_its_lock_budget_and_waits_for_no_row(has_seen_flush):
     assert [work.limits[LOCK] for work in rig.server.history if work.id == 2] == [7] * 20
 
 
-def test_a_pipeline_that_gets_no_rows_keeps_a_lock_budget_that_comes_and_goes():
-    rig = Rig(pooled=True, ignores_flush=True, own_lock=5000)
-    rig.query(WRITE.format("1s", 0))
+@pytest.mark.parametrize("way", [{"pid": 4242}, {"pooled": True, "ignores_flush": True}], ids=str)
+def test_a_pipeline_keeps_a_lock_budget_that_comes_and_goes(way):
+    rig = Rig(**way)
+    for sql in [WRITE.format("1s", 0), "BEGIN", "SET lock_timeout=5000"]:
+        rig.query(sql)
     sql = f"/*deadline='{EPOCH + 600}'{{}}*/ INSERT INTO t SELECT work({{}}, 0)"
     pair = extended(sql.format(",lock_timeout='7ms'", 2)) + extended(sql.format("", 3))
     assert not rig.ask(pair * 30 + SYNC).errors

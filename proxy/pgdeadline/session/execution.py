@@ -55,18 +55,18 @@ class Injection:
     wraps: bool = False  # it begins a block, which we must end
     extends: bool = False  # instead, the Query goes behind it as extended messages
     compares: bool = False  # it returns a row with the limits that it found
-    saves: bool = False  # it has the server keep those too
+    saves: bool = False  # that row may come too late, so the server keeps what it replaces
     covers: bool = False  # its limits hold even if an earlier one of ours has leaked
     limits: Limits = NO_LIMITS  # asked for, by this SQL or by earlier SQL of the transaction
     varies: bool = False  # the server may choose slightly higher ones, and its row says which
     is_sure: bool = False  # of the session's own limits that they replace
     variants: Suspects | None = None  # what it sets instead, on a backend with other own limits
-    kept: Limits = NO_LIMITS  # earlier ones that it leaves in place, so its row may show them
-    stays: Limits = NO_LIMITS  # those among them that it does not replace
+    kept: Limits = NO_LIMITS  # earlier ones that it does not take out first, so its row shows them
+    untouched: Limits = NO_LIMITS  # those among them that it does not replace either
     application_name: bytes = b""
 
     def new_limits(self) -> Limits:
-        return without(self.limits, self.stays)
+        return without(self.limits, self.untouched)
 
 
 NO_INJECTION: Final = Injection()

@@ -32,7 +32,7 @@ class InForce:
         return statement is not NO_INJECTION or lock is not NO_INJECTION
 
     def may_get_no_row(self) -> bool:
-        """Not before the batch ends, which is why the server has saved the session's values."""
+        """Not before the batch ends."""
         return self._unanswered[STATEMENT].saves or self._unanswered[LOCK].saves
 
     def needs_unread_row(self, injection: Injection) -> bool:
@@ -44,7 +44,7 @@ class InForce:
     def note_sent(self, injection: Injection) -> None:
         self.applied = injection.limits
         for which in range(2):
-            if injection.compares and not pick(which, injection.stays):
+            if injection.compares and not pick(which, injection.untouched):
                 self._unanswered[which] = injection
 
     def note_answered(self, injection: Injection, given: Limits) -> None:
@@ -68,7 +68,9 @@ class InForce:
 
     def _needs_row(self, which: int, injection: Injection) -> bool:
         earlier = self._unanswered[which]
-        if earlier is NO_INJECTION or earlier.saves:
+        if earlier is NO_INJECTION:
             return False
+        if earlier.saves:
+            return injection.varies and not injection.is_sure
         puts_back = pick(which, injection.kept) != pick(which, self.applied)
         return puts_back or earlier.varies or injection.varies

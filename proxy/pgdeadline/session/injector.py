@@ -48,7 +48,7 @@ class TimeoutInjector:
         self.search: Final = SaverSearch(state, backend, self._placement)
         self.mender: Final = Mender(state, backend, self._placement)
         self._leaks: Final = self.mender.leaks
-        self._select: Final = LimitSelect(backend, self._in_force, self._leaks)
+        self._select: Final = LimitSelect(backend, self._placement, self._in_force, self._leaks)
         self._is_own_stale = False  # between transactions they may be others
         # Of the current transaction.
         self._has_snapshot = False  # our SELECT has run
@@ -170,13 +170,14 @@ class TimeoutInjector:
     def read_limits(self, execution: Execution, injection: Injection, row: bytes) -> None:
         """Takes the row of our SELECT. Raises ProtocolError."""
         columns, in_force = quick.row_values(row, 2), self._in_force
-        found = limit_sql.found_in_row(columns, injection.stays, in_force.own)
+        found = limit_sql.found_in_row(columns, injection.untouched, in_force.own)
         found = in_force.own_values(found, injection.kept)
         given, defaults = injection.new_limits(), NO_LIMITS
         if injection.covers:
             defaults = limit_sql.results_in_row(columns, given, found)
         elif injection.varies:
-            given = limit_sql.results_in_row(columns, given, given)
+            unset = given if injection.is_sure else NO_LIMITS
+            given = limit_sql.results_in_row(columns, given, unset)
         own = self.mender.read_row(injection, given, found, defaults)
         if own != in_force.own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, in_force.own)

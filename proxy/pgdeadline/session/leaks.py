@@ -7,7 +7,7 @@ that equals a suspect was not chosen by anyone, unless it is the default: a relo
 
 The session's own limit can change within a transaction, unseen. So each value of ours replaces only
 one own limit, and another gets a value that is a little higher. If a value has still replaced
-several, by a wrong guess, it stands for the tightest of them.
+several, it stands for the tightest of them.
 
     asked for --the row of our SELECT--> running
     running --a commit--> unchecked --a reading that differs, or is the default--> forgotten
@@ -95,14 +95,14 @@ class Leaks:
         return tighter
 
     def free_for(self, limits: Limits, own: Limits) -> Limits:
-        """Raises them past those that stand for other own limits."""
+        """Raises them past those that stand for other own limits. 0 if that is too far."""
         if not (self._asked_for or self._running or self._covered):
             return limits
         statement = self._free(STATEMENT, limits[STATEMENT], own[STATEMENT], 0)
         return statement, self._free(LOCK, limits[LOCK], own[LOCK], 0)
 
     def unused(self, limits: Limits, in_force: Limits) -> Limits:
-        """Raises them past all that the transaction has had, except `in_force`."""
+        """Raises them past all that the transaction has had, except `in_force`. Or gives 0."""
         if not (self._asked_for or self._running):
             return limits
         statement = self._free(STATEMENT, limits[STATEMENT], _NO_OWN, in_force[STATEMENT])

@@ -10,77 +10,78 @@ from pgdeadline.session.execution import Injection
 from pgdeadline.session.in_force import InForce
 from pgdeadline.session.leaks import Leaks, Suspects
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, pick, without
+from pgdeadline.session.placement import Placement
 
 
 class LimitSelect:
-    """It changes nothing."""
+    """Makes an Injection, and changes no state."""
 
-    def __init__(self, backend: Backend, in_force: InForce, leaks: Leaks) -> None:
+    def __init__(
+        self, backend: Backend, placement: Placement, in_force: InForce, leaks: Leaks
+    ) -> None:
         self._backend = backend
+        self._placement = placement
         self._in_force = in_force
         self._leaks = leaks
 
     def plan(
         self, wanted: Limits, name: bytes, begin: tuple[bytes, ...], synced: bool, is_sure: bool
     ) -> Injection:
+        """It `is_sure` where the mending goes out before the row of this SELECT is in."""
         injection = Injection()
         injection.application_name, injection.wraps, injection.compares = name, bool(begin), True
         # The next statement may have to be sent before the row of this SELECT has come.
         injection.saves = not (synced or self._backend.upstream.is_known_to_honour_flush())
-        in_force = self._in_force
-        lowest = self._leaks.free_for(wanted, in_force.own)
-        if is_sure:  # the mending goes out before the row is in
+        lowest = self._leaks.free_for(wanted, self._in_force.own)
+        if is_sure:
             self._replace_known(injection, lowest, begin)
-            return injection
-        # To set the same limit again, every statement of a pipeline would have to wait for a row.
-        may_stay = in_force.applied if not synced or in_force.awaits_row() else NO_LIMITS
-        unused = self._leaks.unused(lowest, may_stay)
-        if without(lowest, unused) == NO_LIMITS:
-            injection.stays = _equal(unused, may_stay)
-            stays = injection.stays
-            self._replace_any(injection, without(lowest, stays), without(unused, stays), begin)
-        else:  # no value is left for a limit that we have not seen
-            self._replace_known(injection, lowest, begin)
-            injection.varies = not injection.saves
+        else:
+            self._replace_any(injection, lowest, begin, not synced or self._in_force.awaits_row())
         return injection
 
     def _replace_known(
         self, injection: Injection, limits: Limits, begin: tuple[bytes, ...]
     ) -> None:
         """It sets nothing where the session's own limit is not one that we expect."""
-        self._give(injection, limits)
+        self._fill_limits(injection, limits)
         injection.is_sure = True
         injection.variants = None if injection.saves else self._variants(limits)
         injection.varies = injection.variants is not None
         replaced = self._replaced(injection, injection.variants)
-        self._write(injection, begin, [], replaced, NO_LIMITS)
+        self._fill_sql(injection, begin, [], replaced, NO_LIMITS)
 
     def _replace_any(
-        self, injection: Injection, lowest: Limits, unused: Limits, begin: tuple[bytes, ...]
+        self, injection: Injection, lowest: Limits, begin: tuple[bytes, ...], is_pipelined: bool
     ) -> None:
-        leaks = self._leaks
-        may_cover = leaks.has_unchecked() and not injection.saves  # it would save the leak
+        leaks, in_force = self._leaks, self._in_force
+        # To set the same limit again, every statement of a pipeline would have to wait for a row.
+        may_stay = in_force.applied if is_pipelined else NO_LIMITS
+        unused = leaks.unused(lowest, may_stay)
+        untouched = injection.untouched = _equal(unused, may_stay)
+        lowest, unused = without(lowest, untouched), without(unused, untouched)
+        has_unused = without(lowest, unused) == NO_LIMITS
+        may_cover = leaks.has_unchecked() and has_unused and not injection.saves
         # The server can choose only where rows come in time, and are not needed for defaults.
-        may_choose = not (injection.saves or self._in_force.may_get_no_row() or may_cover)
-        if may_choose and unused != lowest:
-            self._give(injection, lowest)
-            injection.varies = True
+        may_choose = not (injection.saves or in_force.may_get_no_row() or may_cover)
+        # Rather than use a value again that the mending will go by, we count on Flush.
+        if unused != lowest and (may_choose or (not has_unused and self._placement.can_mend())):
+            injection.saves, injection.varies = False, True
+            self._fill_limits(injection, lowest)
             replaced = self._replaced(injection, leaks.between(lowest, unused))
-            self._write(injection, begin, [], replaced, unused)
+            self._fill_sql(injection, begin, [], replaced, unused)
         else:
-            self._give(injection, unused)
+            self._fill_limits(injection, _either(unused, lowest))
             overridden = leaks.to_override(unused) if may_cover else None
             injection.covers = overridden is not None
-            self._write(injection, begin, overridden or [], None, NO_LIMITS)
+            self._fill_sql(injection, begin, overridden or [], None, NO_LIMITS)
 
-    def _give(self, injection: Injection, limits: Limits) -> None:
+    def _fill_limits(self, injection: Injection, new: Limits) -> None:
         # Where it saves, ours have to go, or they would be saved as the session's.
-        kept = NO_LIMITS if injection.saves else _no_tighter(self._in_force.applied, limits)
-        stays = injection.stays
-        injection.limits = (stays[STATEMENT] or limits[STATEMENT], stays[LOCK] or limits[LOCK])
-        injection.kept = (stays[STATEMENT] or kept[STATEMENT], stays[LOCK] or kept[LOCK])
+        kept = NO_LIMITS if injection.saves else _no_tighter(self._in_force.applied, new)
+        injection.limits = _either(injection.untouched, new)
+        injection.kept = _either(injection.untouched, kept)
 
-    def _write(
+    def _fill_sql(
         self,
         injection: Injection,
         begin: tuple[bytes, ...],
@@ -121,6 +122,10 @@ class LimitSelect:
                 replaced[pick(which, injection.kept)] = pick(which, limits)
             both.append(replaced)
         return both
+
+
+def _either(first: Limits, second: Limits) -> Limits:
+    return first[STATEMENT] or second[STATEMENT], first[LOCK] or second[LOCK]
 
 
 def _equal(one: Limits, other: Limits) -> Limits:

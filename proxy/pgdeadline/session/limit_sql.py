@@ -211,13 +211,14 @@ def read_shown(rows: tuple[bytes, ...]) -> Limits | None:
     return statement, lock
 
 
-def found_in_row(columns: list[bytes | None], skipped: Limits, unread: Limits) -> Limits:
-    """Takes the row of `compare_and_set`. Raises ProtocolError."""
-    statement = None if skipped[STATEMENT] else columns[0]
-    lock = None if skipped[LOCK] else columns[1]
+def found_in_row(columns: list[bytes | None], untouched: Limits, own: Limits) -> Limits:
+    """Takes the row of `compare_and_set`. A setting that it has not read, or has left untouched,
+    comes from `own`. Raises ProtocolError."""
+    statement = None if untouched[STATEMENT] else columns[0]
+    lock = None if untouched[LOCK] else columns[1]
     return (
-        unread[STATEMENT] if statement is None else read_setting(statement),
-        unread[LOCK] if lock is None else read_setting(lock),
+        own[STATEMENT] if statement is None else read_setting(statement),
+        own[LOCK] if lock is None else read_setting(lock),
     )
 
 
