@@ -114,6 +114,8 @@ def test_a_pipeline_goes_by_the_limits_that_the_server_had(
 
 
 PIPELINES = [
+    # First, while the proxy has yet to see that Flush is answered.
+    [*[READ, LONGER] * 15, LONGER.replace("SELECT 1", "SELECT change('1h')"), SAVE],
     ["BEGIN", SAVE, TAG + CALL_TIGHTEN, "COMMIT"],
     ["BEGIN", TAG + "SELECT change('1h')", OTHER, "COMMIT"],
     [TAG + "SELECT change('1h')", OTHER],
