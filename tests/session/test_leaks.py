@@ -3,7 +3,7 @@
 import pytest
 
 from pgdeadline.session import limit_sql
-from pgdeadline.session.leaks import MAX_RUNNING
+from pgdeadline.session.leaks import MAX_RAISE, MAX_RUNNING
 from pgdeadline.session.pool_limits import PoolLimits
 from pgdeadline.session.savers import FIRST_OID
 from tests.session.model import EPOCH, LOCK, TIMER
@@ -149,6 +149,19 @@ def test_a_pipeline_keeps_a_lock_budget_that_comes_and_goes(way):
     history = rig.server.history[-60:]
     assert all(7 <= work.limits[LOCK] <= 7 + 16 for work in history[::2])
     assert [work.limits[LOCK] for work in history[1::2]] == [5000] * 30
+    rig.query("SET LOCAL lock_timeout=9000")
+    rig.query(sql.format(",lock_timeout='7ms'", 2))
+    assert 7 <= rig.server.history[-1].limits[LOCK] <= 7 + MAX_RAISE
+
+
+def test_a_budget_that_repeats_under_a_tighter_limit_needs_no_more_sql():
+    rig, sql = direct(own=500), LOCKER.format(20_000, 9000)
+    for each in ["BEGIN", sql, "SAVEPOINT a", sql]:
+        rig.query(each)
+    rig.server.texts.clear()
+    rig.query(sql)
+    assert rig.server.texts == [sql]
+    assert rig.server.history[-1].limits == {TIMER: 500, LOCK: 9001}
 
 
 def test_a_long_transaction_has_a_bounded_number_of_suspects():

@@ -176,8 +176,7 @@ class TimeoutInjector:
         if injection.covers:
             defaults = limit_sql.results_in_row(columns, given, found)
         elif injection.varies:
-            unset = given if injection.is_sure else NO_LIMITS
-            given = limit_sql.results_in_row(columns, given, unset)
+            given = limit_sql.results_in_row(columns, given, limit_sql.needless(given, found))
         own = self.mender.read_row(injection, given, found, defaults)
         if own != in_force.own and injection.is_sure and not execution.was_in_block:
             self._backend.account.pool_limits.note_found(own, in_force.own)

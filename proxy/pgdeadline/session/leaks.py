@@ -31,7 +31,7 @@ from pgdeadline.session.limit_sql import (
 )
 
 MAX_RUNNING: Final = 1000  # past it a transaction's limits are rounded, so that they repeat
-_MAX_RAISE: Final = 16  # ms, in one search for a free value. Past it none is given
+MAX_RAISE: Final = 32  # ms, in the search for a free value. Past it none is given
 _NO_OWN: Final = -1  # no suspect stands for it
 
 Suspect = tuple[int, int]  # STATEMENT or LOCK, and our limit
@@ -103,7 +103,7 @@ class Leaks:
 
     def unused(self, limits: Limits, in_force: Limits) -> Limits:
         """Raises them past all that the transaction has had, except `in_force`. Or gives 0."""
-        if not (self._asked_for or self._running):
+        if not (self._asked_for or self._running or self._covered):
             return limits
         statement = self._free(STATEMENT, limits[STATEMENT], _NO_OWN, in_force[STATEMENT])
         return statement, self._free(LOCK, limits[LOCK], _NO_OWN, in_force[LOCK])
@@ -193,7 +193,7 @@ class Leaks:
         self._awaits_row, self._evidence = False, Evidence.NONE
 
     def _free(self, which: int, limit: int, own: int, in_force: int) -> int:
-        last = min(limit + _MAX_RAISE, MAX_MS)
+        last = min(limit + MAX_RAISE, MAX_MS)
         while limit != in_force and self._is_taken((which, limit), own):
             limit = recognisable(limit + 1)
             if limit > last:

@@ -8,7 +8,7 @@ from pgdeadline.session import limit_sql
 from pgdeadline.session.context import Backend
 from pgdeadline.session.execution import Injection
 from pgdeadline.session.in_force import InForce
-from pgdeadline.session.leaks import Leaks, Suspects
+from pgdeadline.session.leaks import MAX_RAISE, Leaks, Suspects
 from pgdeadline.session.limit_sql import LOCK, NO_LIMITS, STATEMENT, Limits, pick, without
 from pgdeadline.session.placement import Placement
 
@@ -32,11 +32,10 @@ class LimitSelect:
         injection.application_name, injection.wraps, injection.compares = name, bool(begin), True
         # The next statement may have to be sent before the row of this SELECT has come.
         injection.saves = not (synced or self._backend.upstream.is_known_to_honour_flush())
-        lowest = self._leaks.free_for(wanted, self._in_force.own)
         if is_sure:
-            self._replace_known(injection, lowest, begin)
+            self._replace_known(injection, self._leaks.free_for(wanted, self._in_force.own), begin)
         else:
-            self._replace_any(injection, lowest, begin, not synced or self._in_force.awaits_row())
+            self._replace_any(injection, wanted, begin, not synced or self._in_force.awaits_row())
         return injection
 
     def _replace_known(
@@ -51,26 +50,27 @@ class LimitSelect:
         self._fill_sql(injection, begin, [], replaced, NO_LIMITS)
 
     def _replace_any(
-        self, injection: Injection, lowest: Limits, begin: tuple[bytes, ...], is_pipelined: bool
+        self, injection: Injection, wanted: Limits, begin: tuple[bytes, ...], is_pipelined: bool
     ) -> None:
         leaks, in_force = self._leaks, self._in_force
         # To set the same limit again, every statement of a pipeline would have to wait for a row.
         may_stay = in_force.applied if is_pipelined else NO_LIMITS
-        unused = leaks.unused(lowest, may_stay)
+        unused = leaks.unused(wanted, may_stay)
         untouched = injection.untouched = _equal(unused, may_stay)
-        lowest, unused = without(lowest, untouched), without(unused, untouched)
-        has_unused = without(lowest, unused) == NO_LIMITS
-        may_cover = leaks.has_unchecked() and has_unused and not injection.saves
+        wanted, unused = without(wanted, untouched), without(unused, untouched)
+        lowest = leaks.free_for(wanted, in_force.own)
+        has_plenty = _has_plenty(STATEMENT, wanted, unused) and _has_plenty(LOCK, wanted, unused)
+        may_cover = leaks.has_unchecked() and has_plenty and not injection.saves
         # The server can choose only where rows come in time, and are not needed for defaults.
         may_choose = not (injection.saves or in_force.may_get_no_row() or may_cover)
         # Rather than use a value again that the mending will go by, we count on Flush.
-        if unused != lowest and (may_choose or (not has_unused and self._placement.can_mend())):
+        if unused != lowest and (may_choose or (not has_plenty and self._placement.can_mend())):
             injection.saves, injection.varies = False, True
             self._fill_limits(injection, lowest)
             replaced = self._replaced(injection, leaks.between(lowest, unused))
             self._fill_sql(injection, begin, [], replaced, unused)
         else:
-            self._fill_limits(injection, _either(unused, lowest))
+            self._fill_limits(injection, unused if has_plenty else lowest)
             overridden = leaks.to_override(unused) if may_cover else None
             injection.covers = overridden is not None
             self._fill_sql(injection, begin, overridden or [], None, NO_LIMITS)
@@ -122,6 +122,12 @@ class LimitSelect:
                 replaced[pick(which, injection.kept)] = pick(which, limits)
             both.append(replaced)
         return both
+
+
+def _has_plenty(which: int, wanted: Limits, unused: Limits) -> bool:
+    """Half of the values are kept for when the session's own limit really changes."""
+    limit = pick(which, wanted)
+    return limit <= pick(which, unused) <= limit + MAX_RAISE // 2
 
 
 def _either(first: Limits, second: Limits) -> Limits:

@@ -161,6 +161,14 @@ def is_tighter(which: int, limits: Limits, own: Limits) -> bool:
     return ours != 0 and not 0 < theirs <= ours
 
 
+def needless(limits: Limits, own: Limits) -> Limits:
+    """Those that count as in force without being set, since `own` is as tight."""
+    return (
+        0 if is_tighter(STATEMENT, limits, own) else limits[STATEMENT],
+        0 if is_tighter(LOCK, limits, own) else limits[LOCK],
+    )
+
+
 def tighter_of(one: int, other: int) -> int:
     return min(one, other) or max(one, other)
 
